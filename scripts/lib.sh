@@ -105,3 +105,11 @@ OUT=$KERNEL/out-$(digest <<<"$TOP")
 # The folder with patches/ and config/.
 RECIPE=${FERRULE_KERNEL_RECIPE:-$TOP/scripts/kernel}
 export OUT RECIPE
+
+# in_cargo COMMAND...: runs COMMAND in the host tests' workspace. The checkout
+# is writable there, for Cargo.lock.
+in_cargo() {
+	in_root_online --bind "$TOP" /src --chdir /src/tools/testing/host \
+		--setenv CARGO_HOME /cache/cargo \
+		--setenv CARGO_TARGET_DIR "$(sandboxed "$OUT")/cargo" -- "$@"
+}

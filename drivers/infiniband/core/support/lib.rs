@@ -1,0 +1,30 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Abstractions that the `kernel` crate lacks and that several of our modules need.
+//!
+//! Nothing here knows of RDMA, so the Ethernet driver can use it too.
+
+use kernel::prelude::*;
+
+mod abstractions;
+mod counters;
+mod ratelimit;
+
+pub use abstractions::*;
+pub use counters::Counter;
+pub use ratelimit::RateLimit;
+
+module! {
+    type: Support,
+    name: "rdma_support",
+    description: "Rust abstractions for RDMA connection management",
+    license: "GPL",
+}
+
+struct Support;
+
+impl kernel::Module for Support {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        Ok(Self)
+    }
+}

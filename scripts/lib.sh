@@ -21,7 +21,7 @@ digest() {
 
 # Prints the named files as typed on any system, less comments and blank lines.
 read_list() {
-	sed -E 's/^\xef\xbb\xbf//; s/\r/\n/g' "$@" |
+	LC_ALL=C sed -E 's/^\xef\xbb\xbf//; s/\r/\n/g; $a\' "$@" |
 		sed -E 's/^[[:space:]]+//; s/[[:space:]]+$//; /^$/d' |
 		sed -E '/^# CONFIG_\w+ is not set$/b; /^#/d'
 }
@@ -112,4 +112,10 @@ in_cargo() {
 	in_root_online --bind "$TOP" /src --chdir /src/tools/testing/host \
 		--setenv CARGO_HOME /cache/cargo \
 		--setenv CARGO_TARGET_DIR "$(sandboxed "$OUT")/cargo" -- "$@"
+}
+
+# kernel_make BUILD ARGUMENT...: runs the kernel's make in a build folder.
+kernel_make() {
+	in_root -- make -C "$(sandboxed "$KERNEL/source")" O="$(sandboxed "$1")" \
+		LLVM=1 -j"$(nproc)" KBUILD_BUILD_USER=ferrule KBUILD_BUILD_HOST=ferrule "${@:2}"
 }

@@ -59,7 +59,11 @@ impl Dir {
     }
 
     /// Creates a file for root to read, with the text that `show` prints. `show` may sleep.
-    pub fn table(&self, name: &CStr, show: impl Fn(&SeqFile) + Send + Sync + 'static) -> Result<Table> {
+    pub fn table(
+        &self,
+        name: &CStr,
+        show: impl Fn(&SeqFile) + Send + Sync + 'static,
+    ) -> Result<Table> {
         let show: Show = KBox::new(show, GFP_KERNEL)?;
         self.boxed_table(name, KBox::new(show, GFP_KERNEL)?)
     }
@@ -70,7 +74,12 @@ impl Dir {
         let entry = Entry {
             // SAFETY: The parent is live, `OPERATIONS` is static, and `data` outlives the entry.
             dentry: unsafe {
-                bindings::debugfs_create_table(name.as_char_ptr(), self.0.dentry, data, &OPERATIONS.0)
+                bindings::debugfs_create_table(
+                    name.as_char_ptr(),
+                    self.0.dentry,
+                    data,
+                    &OPERATIONS.0,
+                )
             },
             _parent: Some(self.clone()),
         };

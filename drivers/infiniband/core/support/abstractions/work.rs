@@ -17,8 +17,8 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{
-            AtomicFlag,
             Atomic,
+            AtomicFlag,
             Full,
             Relaxed, //
         },
@@ -257,7 +257,9 @@ impl<T: Worker<ID>, const ID: u64> Job<T, ID> {
         // INVARIANT: This reference and the use above go to the pending work.
         Arc::into_raw(owner.clone());
         // SAFETY: We are a user of the queue, and the owner keeps the initialised work alive.
-        if !unsafe { bindings::queue_delayed_work(self.queue.0.raw.as_ptr(), self.work.get(), delay) } {
+        if !unsafe {
+            bindings::queue_delayed_work(self.queue.0.raw.as_ptr(), self.work.get(), delay)
+        } {
             // SAFETY: The work did not take them.
             unsafe { self.release() };
         } else if delay != 0 && self.stopped.load(Relaxed) {
@@ -304,7 +306,11 @@ impl<T: Worker<ID>, const ID: u64> Job<T, ID> {
     fn bind(&self, owner: &Arc<T>) -> bool {
         let raw = Arc::as_ptr(owner).cast_mut().cast();
         let bound = ptr::eq(owner.job(), self)
-            && self.owner.cmpxchg(ptr::null_mut(), raw, Relaxed).err().is_none_or(|old| old == raw);
+            && self
+                .owner
+                .cmpxchg(ptr::null_mut(), raw, Relaxed)
+                .err()
+                .is_none_or(|old| old == raw);
         !kernel::warn_on!(!bound)
     }
 
@@ -360,9 +366,10 @@ mod tests {
 
     fn probe() -> Result<(WorkQueue, Arc<Probe>)> {
         let queue = WorkQueue::new(c"probe", Kind::Unbound)?;
+        let handle = &queue;
         let probe = Arc::pin_init(
             pin_init!(Probe {
-                job <- new_job!(&queue),
+                job <- new_job!(handle),
                 runs: Atomic::new(0),
             }),
             GFP_KERNEL,

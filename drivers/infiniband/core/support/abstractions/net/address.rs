@@ -66,7 +66,10 @@ pub unsafe fn read_sockaddr<T>(raw: *const T) -> Option<SocketAddr> {
         bindings::AF_INET6 => {
             // SAFETY: The caller promises a whole `sockaddr_in6`.
             let v6 = unsafe { raw.cast::<SockaddrIn6>().read_unaligned() };
-            Some(SocketAddrV6::new(v6.address.into(), v6.port.get(), v6.flowinfo, v6.scope_id).into())
+            Some(
+                SocketAddrV6::new(v6.address.into(), v6.port.get(), v6.flowinfo, v6.scope_id)
+                    .into(),
+            )
         }
         _ => None,
     }

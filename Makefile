@@ -1,0 +1,92 @@
+# SPDX-License-Identifier: GPL-2.0
+
+KDIR ?= /lib/modules/$(shell uname -r)/build
+BUILD ?= $(CURDIR)/build
+PREFIX ?= /usr/local
+export KERNEL_SRC KERNEL_CONFIG
+
+# Modules must come from the kernel's own compiler.
+llvm = $(if $(shell grep -s '^CONFIG_CC_IS_CLANG=y' $(KDIR)/.config),LLVM=$(or $(LLVM),1))
+kbuild = $(MAKE) -C $(KDIR) M=$(CURDIR) MO=$(BUILD) $(llvm)
+release = $(shell cat $(KDIR)/include/config/kernel.release)
+headers := $(patsubst include/uapi/%,%,$(wildcard include/uapi/*/*.h))
+
+.PHONY: modules install uninstall clean check-kdir demo test test-long test-install \
+	test-import test-providers bench fuzz soak lint deb htmldocs rustdoc rust-analyzer \
+	update-kernel help
+
+## Against the patched kernel in KDIR
+
+modules: check-kdir ## Build the modules, into build/
+	+$(kbuild) modules
+
+install: modules ## Install them under updates/, and the uapi header under PREFIX
+	+$(kbuild) INSTALL_MOD_DIR=updates/ferrule modules_install
+	for header in $(headers); do \
+		install -Dm644 include/uapi/$$header $(INSTALL_MOD_PATH)$(PREFIX)/include/$$header; \
+	done
+
+uninstall: check-kdir ## Remove both, which brings the C CMs back
+	rm -rf $(INSTALL_MOD_PATH)/lib/modules/$(release)/updates/ferrule
+	rm -f $(addprefix $(INSTALL_MOD_PATH)$(PREFIX)/include/,$(headers))
+	depmod $(if $(INSTALL_MOD_PATH),-b $(INSTALL_MOD_PATH)) $(release)
+
+clean: ## Remove build/
+	rm -rf $(BUILD)
+
+check-kdir:
+	@test -f $(KDIR)/include/config/kernel.release || { \
+		echo "KDIR=$(KDIR) is not a built kernel tree. Name one, or try 'make demo'." >&2; \
+		exit 1; }
+
+## With a toolchain and kernel of their own (KERNEL_SRC: another Linux 7.3 tree or tarball)
+
+demo: ## Run rping over the adapter in a guest, and move its gateway
+	@scripts/vm -- /src/scripts/guest/demo.py
+
+test: ## Run the host tests, and the selftests on both kernels
+	@scripts/run-tests
+
+test-long: ## The same with the long cases, and every case on the debug kernel
+	@scripts/run-tests --long
+
+test-install: deb ## Install the packages in a clean guest, boot it and run rping
+	@scripts/package/test-install $(BUILD)/deb
+
+test-import: ## Import the drivers into a kernel tree, build it and run rping
+	@scripts/package/test-import
+
+test-providers: ## Link cxgb4, irdma, erdma and qedr against our iw_cm
+	@scripts/check-providers
+
+bench: ## Compare with siw, the C ib_cm and plain TCP, into build/bench
+	@mkdir -p $(BUILD)/bench
+	@scripts/vm --peer --timeout 7200 --share $(BUILD)/bench -- /src/scripts/bench/run.py $(BENCH)
+
+fuzz: ## Fuzz each parser for FUZZ_SECONDS (600)
+	@scripts/fuzz $(or $(FUZZ_SECONDS),600)
+
+soak: ## Churn connections and paths for SOAK_SECONDS (1200), then look for leaks
+	@scripts/vm --timeout 0 -- env FERRULE_SOAK_SECONDS=$(or $(SOAK_SECONDS),1200) \
+		FERRULE_CASES=soak /src/scripts/guest/run-selftests test_soak.py
+
+lint: ## Run clippy, rustfmt, checkpatch, shellcheck, ruff, mypy and Sphinx
+	@scripts/lint
+
+deb: ## Package the kernel (from KERNEL_CONFIG, if given) and modules, into build/deb
+	@scripts/package/make-debs $(BUILD)/deb
+
+htmldocs: ## Build the manual, into build/html
+	@scripts/docs html $(BUILD)/html
+
+rustdoc: ## Build the crates' reference, into build/rustdoc
+	@scripts/docs rustdoc $(BUILD)/rustdoc
+
+rust-analyzer: ## Write rust-project.json
+	@scripts/docs rust-analyzer $(CURDIR)
+
+update-kernel: ## Fetch Debian's newest Linux 7.3
+	@scripts/toolchain/setup && scripts/kernel/fetch --refresh
+
+help: ## List the targets
+	@sed -nE 's/^## (.*)/\n\1:/p; s/^([a-z-]+):.* ## (.*)/  \1\t\2/p' Makefile | expand -t 18

@@ -1,0 +1,139 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""Measures Ferrule and its peers alternately, in one boot. Runs in a guest."""
+
+import argparse
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import probes
+import report
+from lib.host import MAIN
+from lib.kernel import set_value, use_cms
+from lib.ktap import scope
+from lib.rdma import Node, guest_pair, veth_pair
+
+Probe = Callable[[Node, Node], float]
+Round = Callable[[], float]
+
+
+@dataclass
+class Measure:
+    name: str
+    unit: str
+    series: dict[str, Round]
+    target: float | None
+    mtu: int = 1500
+    crc: bool = False
+    lower_is_better: bool = False
+
+
+def on(kind: str | None, probe: Probe, mtu: int = 1500, cms: str = "rust") -> Round:
+    """Returns a round of the probe over veth, between new devices of that kind."""
+
+    def run() -> float:
+        if cms != "rust":
+            use_cms(cms)
+        return probe(*veth_pair(kind, kind, mtu))
+
+    return run
+
+
+def between_guests(kind: str | None, probe: Probe) -> Round:
+    return lambda: probe(*guest_pair(kind, kind))
+
+
+def with_crc(run: Round) -> Round:
+    def checked() -> float:
+        MAIN.run("modprobe iw_ferrule")
+        set_value("/sys/module/iw_ferrule/parameters/crc", 1)
+        return run()
+
+    return checked
+
+
+def against_siw(probe: Probe, mtu: int = 1500) -> dict[str, Round]:
+    return {"ferrule": on("ferrule", probe, mtu), "siw": on("siw", probe, mtu, "stock")}
+
+
+def against_c(probe: Probe) -> dict[str, Round]:
+    return {"Rust": on("rxe", probe), "C": on("rxe", probe, cms="stock")}
+
+
+def data_path() -> Iterator[Measure]:
+    tcp = probes.tcp_bandwidth
+    for program in "ib_write_bw", "ib_read_bw", "ib_send_bw":
+        probe = partial(probes.bandwidth, program=program)
+        for mtu, target in (1500, 5), (9000, 1.5):
+            series = {**against_siw(probe, mtu), "TCP": on(None, tcp, mtu)}
+            yield Measure(f"{program}, MTU {mtu}", "MiB/s", series, target, mtu)
+        series = {kind: between_guests(kind, probe) for kind in ("ferrule", "siw")}
+        yield Measure(f"{program}, two guests", "MiB/s", series, 1.5)
+        series = {"ferrule": with_crc(on("ferrule", probe))}
+        yield Measure(f"{program}, CRC", "MiB/s", series, None, crc=True)
+    for program in "ib_send_lat", "ib_read_lat":
+        series = against_siw(partial(probes.latency, program=program))
+        yield Measure(f"{program}, 64 B", "us", series, 1.15, lower_is_better=True)
+    yield Measure("ib_write_bw, 64 B", "1000/s", against_siw(probes.message_rate), 1)
+
+
+def microseconds_each(count: int) -> Probe:
+    return lambda client, server: probes.connect(client, server, count) / count * 1e6
+
+
+def tcp_beside_idle_connections(client: Node, server: Node) -> float:
+    probes.connect(client, server, 1000)
+    return probes.tcp_bandwidth(client, server)
+
+
+def connections() -> Iterator[Measure]:
+    for with_qps, label in (True, "with"), (False, "without"):
+        series = against_c(partial(probes.cmtime, count=1000, with_qps=with_qps))
+        yield Measure(f"cmtime on rxe, {label} QPs", "ms", series, 1, lower_is_better=True)
+    series = against_siw(lambda client, server: 1000 / probes.connect(client, server, 1000))
+    yield Measure("iWARP set-up", "connections/s", series, 1)
+    memory = partial(probes.memory_per_connection, count=1000)
+    for kind, peers in ("ferrule", against_siw(memory)), ("rxe", against_c(memory)):
+        yield Measure(f"memory per connection, {kind}", "KiB", peers, 1.1, lower_is_better=True)
+        series = {str(count): on(kind, microseconds_each(count)) for count in (10000, 1000)}
+        yield Measure(f"scaling, {kind}", "us/connection", series, 1.25, lower_is_better=True)
+    series = {
+        "adapter": on("ferrule", tcp_beside_idle_connections),
+        "bare": on(None, probes.tcp_bandwidth),
+    }
+    yield Measure("host iperf3 beside 1,000 connections", "MiB/s", series, 0.95)
+
+
+def take(measure: Measure, rounds: int) -> report.Result:
+    series: dict[str, list[float]] = {name: [] for name in measure.series}
+    for _ in range(rounds):
+        for name, run in measure.series.items():
+            with scope():
+                series[name].append(run())
+    crc = "on" if measure.crc else "off"
+    conditions = f"MTU {measure.mtu}, CRC {crc}, {os.environ['FERRULE_ACCELERATOR']}"
+    return report.Result(
+        measure.name, measure.unit, conditions, series, measure.lower_is_better, measure.target
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("words", nargs="*", help="take only measures whose names contain one")
+    arguments = parser.parse_args()
+
+    results = []
+    for measure in [*data_path(), *connections()]:
+        if any(word in measure.name for word in arguments.words or [""]):
+            results.append(take(measure, arguments.rounds))
+            print(report.table(results[-1]), flush=True)
+            Path("results.json").write_text(report.as_json(results))
+            Path("results.svg").write_text(report.chart(results))
+
+
+if __name__ == "__main__":
+    main()

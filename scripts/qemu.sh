@@ -1,0 +1,51 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash
+#
+# How guests are started, and how their kernel logs are judged.
+
+readonly KERNEL_FAULT=125
+readonly FAULTS='WARNING:|BUG:|Oops|Kernel panic|Call Trace:|INFO: task .* blocked|detected stalls|waiting for .* to become free'
+# shellcheck disable=SC2034
+readonly KERNEL_ARGUMENTS='console=ttyS0 loglevel=5 panic=-1 oops=panic panic_on_warn=1 no_timer_check log_buf_len=1M tsc=reliable kunit.enable=1 kunit.autorun=0'
+
+# Sets RUN to a scratch folder in the cache, which is removed at exit, when the
+# jobs listed in HELPERS are ended too.
+make_run_folder() {
+	mkdir -p "$CACHE/run"
+	RUN=$(mktemp -d "$CACHE/run/XXXXXX")
+	HELPERS=()
+	trap 'kill "${HELPERS[@]}" 2>/dev/null || true; rm -rf "$RUN"' EXIT
+}
+
+# choose_accelerator IMAGE: sets ACCELERATOR, and QEMU to the command's start.
+# QEMU accepts some /dev/kvm on which guests hang, so KVM has to boot IMAGE once.
+choose_accelerator() {
+	local verdict cpu=host
+	verdict=$CACHE/accelerator-$(digest </proc/sys/kernel/random/boot_id)
+	QEMU=(qemu-system-x86_64 -nodefaults -display none -no-reboot -smp 2)
+
+	if [[ ! -f $verdict ]]; then
+		if [[ -w /dev/kvm ]]; then
+			in_root -- timeout 10 "${QEMU[@]}" -accel kvm -cpu host -m 1024 \
+				-kernel "$(sandboxed "$1")" -append 'console=ttyS0 panic=-1' \
+				-serial "file:$(sandboxed "$RUN")/trial.log" </dev/null &>/dev/null || true
+		fi
+		if grep -qs 'Kernel panic' "$RUN/trial.log"; then echo kvm; else echo tcg; fi >"$RUN/verdict"
+		mv "$RUN/verdict" "$verdict"
+	fi
+	ACCELERATOR=$(<"$verdict")
+	# Five-level paging only slows the emulator down.
+	[[ $ACCELERATOR == kvm ]] || cpu=max,la57=off
+	QEMU+=(-accel "$ACCELERATOR" -cpu "$cpu")
+}
+
+# check_kernel_log LOG: exits if a guest's kernel complained.
+check_kernel_log() {
+	local kept=$CACHE/logs/kernel-${RUN##*/}.log
+
+	grep -qsE "$FAULTS" "$1" || return 0
+	sed -nE "/$FAULTS/,\$p" "$1" | sed -n 1,250p >&2
+	cp "$1" "$kept"
+	echo "ferrule: a guest's kernel complained; its log is $kept" >&2
+	exit $KERNEL_FAULT
+}

@@ -7,7 +7,7 @@ export KERNEL_SRC KERNEL_CONFIG
 
 # Modules must come from the kernel's own compiler.
 llvm = $(if $(shell grep -s '^CONFIG_CC_IS_CLANG=y' $(KDIR)/.config),LLVM=$(or $(LLVM),1))
-kbuild = $(MAKE) -C $(KDIR) M=$(CURDIR) MO=$(BUILD) $(llvm)
+kbuild = $(MAKE) -C $(KDIR) M=$(CURDIR) MO=$(abspath $(BUILD)) $(llvm)
 release = $(shell cat $(KDIR)/include/config/kernel.release)
 headers := $(patsubst include/uapi/%,%,$(wildcard include/uapi/*/*.h))
 

@@ -21,9 +21,21 @@ digest() {
 
 # Prints the named files as typed on any system, less comments and blank lines.
 read_list() {
-	LC_ALL=C sed -E 's/^\xef\xbb\xbf//; s/\r/\n/g; $a\' "$@" |
+	LC_ALL=C sed -E 's/^\xef\xbb\xbf//; s/\r/\n/g; $G' "$@" |
 		sed -E 's/^[[:space:]]+//; s/[[:space:]]+$//; /^$/d' |
 		sed -E '/^# CONFIG_\w+ is not set$/b; /^#/d'
+}
+
+# Prints the kernel options in the named files, or fails at a line that is none.
+read_options() {
+	local file bad
+
+	for file; do
+		if bad=$(read_list "$file" | grep -avm1 -E '^(CONFIG_\w+=\S.*|# CONFIG_\w+ is not set)$'); then
+			die "$file: '$bad' is not of the form CONFIG_NAME=value (in UTF-8)"
+		fi
+		read_list "$file"
+	done
 }
 
 # is_current STAMP KEY: whether the step that writes STAMP last ran with KEY.

@@ -78,7 +78,9 @@ def _kernel_memory() -> int:
         Path("/proc/sys/vm/drop_caches").write_text("3")
         for cache in Path("/sys/kernel/slab").glob("*/shrink"):
             cache.write_text("1")
-        readings.append(sum(meminfo(field) for field in ("SUnreclaim", "SReclaimable", "VmallocUsed")))
+        readings.append(
+            sum(meminfo(field) for field in ("SUnreclaim", "SReclaimable", "VmallocUsed"))
+        )
         return len(readings) > 1 and abs(readings[-1] - readings[-2]) < 100
 
     wait_until(settled, "memory use to settle", 120)

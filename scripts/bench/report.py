@@ -86,7 +86,9 @@ def chart(results: list[Result]) -> str:
         colour = "#c44" if result.met is False else "#27a"
         end = position(result, ratio)
         shapes.append(f'<text x="10" y="{y + 15}">{escape(result.name)}</text>')
-        shapes.append(f'<path d="M{level} {y + 11}H{end:.0f}" stroke="{colour}" stroke-width="12"/>')
+        shapes.append(
+            f'<path d="M{level} {y + 11}H{end:.0f}" stroke="{colour}" stroke-width="12"/>'
+        )
         if result.target:
             mark = position(result, result.target)
             shapes.append(f'<path d="M{mark:.0f} {y + 2}v18" stroke="#000" stroke-width="2"/>')

@@ -1,0 +1,240 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The distribution's RDMA programs, each run between a client and a server Node.
+
+Several of them exit with 0 when nothing has worked, so each is judged by what
+it prints, and by the data that it moves.
+"""
+
+import contextlib
+import gzip
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from .ktap import defer, equal, shared, wait_until
+from .rdma import free_port, rping, rping_server, wait_for_listener
+
+PERFTEST_ITERATIONS = 50
+
+
+def _contains(output, *patterns):
+    for pattern in patterns:
+        assert re.search(pattern, output, re.MULTILINE), f"no {pattern!r} in:\n{output}"
+
+
+def _wait_for_tcp_listener(host, port):
+    wait_until(lambda: host.run(f"ss -Hltn sport = {port}"), f"a TCP listener on {port}", 60)
+
+
+def _exchange(client, server, serve, call):
+    """Runs two commands, which end in the option for a port. Returns their outputs."""
+    port = free_port()
+    listener = server.host.spawn(f"{serve} {port}")
+    wait_for_listener(server.host, port, listener)
+    return client.host.run(f"{call} {port}", 120), listener.wait()
+
+
+def _link_bytes(node):
+    row = re.search(rf"\b{node.netdev}:(.*)", node.host.run("cat /proc/net/dev"))[1].split()
+    return int(row[0]) + int(row[8])
+
+
+@contextlib.contextmanager
+def crossing(client, server, size):
+    """Checks that at least size bytes cross the link, if there is one between the two."""
+    before = _link_bytes(client)
+    yield
+    moved = _link_bytes(client) - before
+    assert client is server or moved >= size, f"{moved} bytes crossed the link, not {size}"
+
+
+def rping_ipv4(client, server):
+    rping(client, server)
+
+
+def rping_ipv6(client, server):
+    rping(client, server, family=6)
+
+
+def rping_own_qp(client, server):
+    rping(client, server, options="-q")
+
+
+def rping_persistent(client, server):
+    listener, port = rping_server(server, options="-P")
+    for _ in range(3):
+        output = client.host.run(f"rping -c -a {server.ip4} -p {port} -C 10 -vV")
+        equal(output.count("ping data: rdma-ping-"), 10, f"pings in {output!r}")
+    equal(listener.status, None, "the server's status")
+
+
+def ucmatose(client, server, options="-c 32"):
+    outputs = _exchange(
+        client,
+        server,
+        f"ucmatose -b {server.ip4} {options} -p",
+        f"ucmatose -s {server.ip4} {options} -p",
+    )
+    for output in outputs:
+        _contains(output, "data transfers complete", "test complete", "return status 0")
+        assert "error" not in output, output
+    return outputs
+
+
+def ucmatose_migrate(client, server):
+    for output in ucmatose(client, server, "-c 4 -m"):
+        _contains(output, "migrating to new event channel")
+
+
+def udaddy(client, server):
+    serve, call = f"udaddy -b {server.ip4} -p", f"udaddy -s {server.ip4} -p"
+    for output in _exchange(client, server, serve, call):
+        _contains(output, "data transfers complete", "test complete", "return status 0")
+
+
+def cmtime(client, server):
+    port = free_port()
+    listener = server.host.spawn(f"cmtime -b {server.ip4} -p {port} -c 20")
+    _wait_for_tcp_listener(server.host, port)
+    output = client.host.run(f"cmtime -s {server.ip4} -p {port} -c 20", 120)
+    _contains(output, r"Connect \(20\) QPs test", r"test - no QPs", r"^cm connect +[1-9]")
+    _contains(listener.wait(), r"Accept \(20\) test - no QPs")
+
+
+def rdma_server(client, server):
+    serve, call = f"rdma_server -s {server.ip4} -p", f"rdma_client -s {server.ip4} -p"
+    for output in _exchange(client, server, serve, call):
+        _contains(output, ": end 0$")
+
+
+def rstream(client, server, program="rstream"):
+    options = f"{server.ip4} -S 4096 -C 20 -I 2 -T v -p"
+    with crossing(client, server, 2 * 2 * 20 * 4096):
+        outputs = _exchange(client, server, f"{program} -b {options}", f"{program} -s {options}")
+    for output in outputs:
+        _contains(output, r"^custom +4k +20 +2 +320k ")
+        assert "fail" not in output, output
+
+
+def riostream(client, server):
+    rstream(client, server, "riostream")
+
+
+def rcopy(client, server):
+    """Both Nodes must be in this guest."""
+    folder = tempfile.TemporaryDirectory()
+    defer(folder.cleanup)
+    source, copy, port = Path(folder.name, "in"), Path(folder.name, "out"), free_port()
+    source.write_bytes(os.urandom(2 << 20))
+    listener = server.host.spawn(f"rcopy -p {port}")
+    wait_for_listener(server.host, port, listener)
+    with crossing(client, server, 2 << 20):
+        _contains(client.host.run(f"rcopy {source} {server.ip4}:{copy} -p {port}"), "2097152 bytes")
+    assert copy.read_bytes() == source.read_bytes(), "the copy differs"
+    listener.kill()
+
+
+def perftest(client, server, program, size, options=""):
+    options = f"-R -F -n {PERFTEST_ITERATIONS} -s {size} {options}"
+    with crossing(client, server, PERFTEST_ITERATIONS * size):
+        output, _ = _exchange(
+            client,
+            server,
+            f"{program} -d {server.device} --bind_source_ip {server.ip4} {options} -p",
+            f"{program} -d {client.device} {options} {server.ip4} -p",
+        )
+    # The figures in this row mean nothing under emulation.
+    _contains(output, rf"^ {size} +{PERFTEST_ITERATIONS} +\S+ +\S+ +\S+")
+
+
+def _perftest_case(name, program, size, options=""):
+    def run(client, server):
+        perftest(client, server, program, size, options)
+
+    run.__name__ = name
+    return run
+
+
+write_bw = _perftest_case("write_bw", "ib_write_bw", 65536)
+read_bw = _perftest_case("read_bw", "ib_read_bw", 65536)
+send_bw = _perftest_case("send_bw", "ib_send_bw", 65536)
+PERFTESTS = [
+    write_bw,
+    read_bw,
+    send_bw,
+    _perftest_case("write_bw_4k", "ib_write_bw", 4096),
+    _perftest_case("read_bw_4k", "ib_read_bw", 4096),
+    _perftest_case("send_bw_4k", "ib_send_bw", 4096),
+    _perftest_case("send_bw_srq", "ib_send_bw", 65536, "--use-srq"),
+    _perftest_case("send_lat_events", "ib_send_lat", 2, "-e"),
+    _perftest_case("read_lat_events", "ib_read_lat", 2, "-e"),
+    _perftest_case("send_bw_events", "ib_send_bw", 4096, "-e"),
+]
+
+
+def qperf(client, server):
+    port = free_port()
+    listener = server.host.spawn(f"qperf -lp {port}")
+    _wait_for_tcp_listener(server.host, port)
+    output = client.host.run(f"qperf {server.ip4} -lp {port} -cm1 -t 1 -to 30 rc_bw rc_lat")
+    _contains(output, r"rc_bw:\n +bw += +[\d.]*[1-9]", r"rc_lat:\n +latency += +[\d.]*[1-9]")
+    listener.kill()
+
+
+def fi_pingpong(client, server):
+    command, port = "fi_pingpong -p verbs -e msg -I 20 -S 4096 -c", free_port()
+    listener = server.host.spawn(f"{command} -d {server.device} -B {port}")
+    _wait_for_tcp_listener(server.host, port)
+    with crossing(client, server, 2 * 20 * 4096):
+        output = client.host.run(f"{command} -d {client.device} -P {port} {server.ip4}", 120)
+    for output in output, listener.wait():
+        _contains(output, r"^4k +20 +=20 +160k ")
+
+
+# What runs on any device that has RC queue pairs.
+CONNECTED = [
+    rping_ipv4,
+    rping_ipv6,
+    rping_persistent,
+    ucmatose,
+    ucmatose_migrate,
+    rdma_server,
+    rstream,
+    riostream,
+    rcopy,
+    *PERFTESTS,
+    fi_pingpong,
+]
+
+
+@shared
+def _rdma_core_tests():
+    """Unpacks the suite, less the files of tests for particular hardware."""
+    folder = tempfile.TemporaryDirectory()
+    defer(folder.cleanup)
+    tests = Path(folder.name, "tests")
+    tests.mkdir()
+    for file in Path("/usr/share/doc/rdma-core/tests").glob("*.py*"):
+        if not re.match("test_(mlx5|efa|cuda)", file.name):
+            data = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+            (tests / file.name.removesuffix(".gz")).write_bytes(data)
+    return tests
+
+
+def pyverbs(node, suite):
+    """Runs a file of rdma-core's tests, such as "test_cq". Returns the names that pass.
+
+    With no GID named, it would skip every traffic test on iWARP.
+    """
+    output = node.host.run(
+        f"python3 {_rdma_core_tests()}/run_tests.py -v --dev {node.device} --gid 0 {suite}",
+        timeout=600,
+        check=False,
+    )
+    results, _, summary = output.partition("\n======")
+    _contains(summary or results, r"^Ran [1-9]\d* tests? in")
+    runs = re.split(r"^test\w+ \(tests\.([\w.]+)\)", results, flags=re.MULTILINE)
+    return {
+        name for name, text in zip(runs[1::2], runs[2::2]) if re.search(r"(^|\. )ok$", text, re.M)
+    }

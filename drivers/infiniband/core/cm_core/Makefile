@@ -1,0 +1,7 @@
+# SPDX-License-Identifier: GPL-2.0
+
+obj-$(CONFIG_INFINIBAND_CM_CORE) += cm_core.o
+
+crate := cm_core
+crate-shared := y
+include $(srcroot)/scripts/Makefile.crate

@@ -1,0 +1,153 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Delivers events and destroys ids. Everything here may sleep.
+
+use core::mem;
+
+use kernel::{
+    prelude::*,
+    sync::Arc,
+    task::{
+        might_sleep,
+        Task, //
+    }, //
+};
+
+use super::{
+    lifetime::{
+        Lifetime,
+        TaskId, //
+    },
+    queue::Queue, //
+};
+use crate::protocol::gate::AfterTurn;
+
+/// An id whose lifetime this crate manages. The hooks are called with no lock held.
+pub trait Managed: Sized + Send + Sync + 'static {
+    /// What the id's lock protects.
+    type State: Send + Unpin;
+    /// What waits in the id's queue.
+    type Event: Send + Unpin;
+
+    /// Returns the embedded [`Lifetime`].
+    fn lifetime(&self) -> &Lifetime<Self>;
+
+    /// Calls the consumer's handler and returns its result. Anything but 0 destroys the id.
+    ///
+    /// A connection request is an event of the listener. For it, call [`Turn::announce`] and
+    /// return 0.
+    fn deliver(turn: &mut Turn<'_, Self>, event: Self::Event) -> c_int;
+
+    /// Ends whatever the id was doing. Called once, when no other task is in its handler.
+    ///
+    /// `verdict` is what the handler returned if that destroyed the id, and otherwise 0.
+    fn tear_down(self: &Arc<Self>, verdict: c_int);
+
+    /// Disposes of an event that was still queued, after [`Self::tear_down`].
+    fn discard(self: &Arc<Self>, event: Self::Event);
+}
+
+/// The right to call the handler of an id: until it ends, [`destroy`] returns in no other task.
+pub struct Turn<'a, T: Managed> {
+    id: &'a Arc<T>,
+    announced: Option<Arc<T>>,
+}
+
+impl<'a, T: Managed> Turn<'a, T> {
+    /// Returns the id whose handler may be called.
+    pub fn id(&self) -> &'a Arc<T> {
+        self.id
+    }
+
+    /// Hands `child`, made with [`Lifetime::unannounced`], to the consumer of this listener.
+    ///
+    /// `handler` gets the first turn of `child`, and anything but 0 from it destroys `child`.
+    /// It is not called if `child` has been destroyed already. One turn announces one child.
+    pub fn announce(&mut self, child: Arc<T>, handler: impl FnOnce(&Turn<'_, T>) -> c_int) {
+        {
+            let mut inner = child.lifetime().inner.lock();
+            if !inner.gate.begin_announcement(current_task()) {
+                return;
+            }
+            inner.consumer = Some(child.clone());
+        }
+        let verdict = handler(&Turn::begin(&child));
+        end_turn(&child, verdict);
+        self.announced = Some(child);
+    }
+
+    fn begin(id: &'a Arc<T>) -> Self {
+        Self {
+            id,
+            announced: None,
+        }
+    }
+}
+
+fn current_task() -> TaskId {
+    Task::current_raw().addr()
+}
+
+fn end_turn<T: Managed>(id: &Arc<T>, verdict: c_int) {
+    if verdict != 0 {
+        destroy_for(id, verdict);
+    }
+    let after = id.lifetime().inner.lock().gate.end_turn();
+    if after == AfterTurn::WakeDestroyers {
+        id.lifetime().last_turn.complete_all();
+    }
+}
+
+/// Delivers the queued events of `id` in this task.
+///
+/// Returns at once if a handler of `id` is running, since its caller will deliver them.
+pub fn deliver_pending<T: Managed>(id: &Arc<T>) {
+    might_sleep();
+    loop {
+        let next = {
+            let mut inner = id.lifetime().inner.lock();
+            let granted = inner.gate.begin_turn(current_task());
+            granted.then(|| inner.queue.pop()).flatten()
+        };
+        let Some(envelope) = next else { return };
+
+        let mut turn = Turn::begin(id);
+        let verdict = T::deliver(&mut turn, envelope.open());
+        end_turn(id, verdict);
+
+        // Only now, so that destroying a listener never waits for a child's own events.
+        if let Some(child) = turn.announced {
+            deliver_pending(&child);
+        }
+    }
+}
+
+/// Destroys `id`: refuses new events, waits for a handler that runs in another task, calls
+/// [`Managed::tear_down`], discards queued events and drops the consumer's reference.
+///
+/// Further calls only wait for the handler.
+pub fn destroy<T: Managed>(id: &Arc<T>) {
+    destroy_for(id, 0);
+}
+
+fn destroy_for<T: Managed>(id: &Arc<T>, verdict: c_int) {
+    might_sleep();
+    let lifetime = id.lifetime();
+    let duties = lifetime.inner.lock().gate.destroy(current_task());
+    if duties.wait {
+        lifetime.last_turn.wait_for_completion();
+    }
+    if !duties.tear_down {
+        return;
+    }
+    id.tear_down(verdict);
+
+    let (mut queue, _consumer) = {
+        let mut inner = lifetime.inner.lock();
+        let queue = mem::replace(&mut inner.queue, Queue::new());
+        (queue, inner.consumer.take())
+    };
+    while let Some(envelope) = queue.pop() {
+        id.discard(envelope.open());
+    }
+}

@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The part of an id that both connection managers embed.
+//!
+//! Lock order: this crate holds the lock of one id at a time, and calls nothing under it.
+
+use core::ops::{
+    Deref,
+    DerefMut, //
+};
+
+use kernel::{
+    prelude::*,
+    sync::{
+        lock::spinlock::SpinLockIrqGuard,
+        Arc,
+        Completion,
+        LockClassKey,
+        SpinLockIrq, //
+    }, //
+};
+
+use super::{
+    delivery::Managed,
+    queue::{
+        Envelope,
+        Queue, //
+    }, //
+};
+use crate::protocol::gate::{
+    Gate,
+    Refusal, //
+};
+
+/// The address of a `task_struct`.
+pub(super) type TaskId = usize;
+
+pub(super) struct Inner<T: Managed> {
+    state: T::State,
+    pub(super) gate: Gate<TaskId>,
+    pub(super) queue: Queue<T::Event>,
+    /// Keeps the id alive for the consumer's C pointer, until the id is destroyed.
+    pub(super) consumer: Option<Arc<T>>,
+}
+
+/// The state and the undelivered events of an id, under one lock that any context may take.
+#[pin_data]
+pub struct Lifetime<T: Managed> {
+    #[pin]
+    pub(super) inner: SpinLockIrq<Inner<T>>,
+    /// Completed when a turn ends on a closed id.
+    #[pin]
+    pub(super) last_turn: Completion,
+}
+
+impl<T: Managed> Lifetime<T> {
+    /// For an id that a consumer creates. At most `limit` events can wait.
+    ///
+    /// `class` is the lockdep class, from [`kernel::static_lock_class!`].
+    pub fn new(
+        state: T::State,
+        limit: u32,
+        class: Pin<&'static LockClassKey>,
+    ) -> impl PinInit<Self> {
+        Self::with_gate(state, Gate::open(limit), class)
+    }
+
+    /// For an id made for a connection request. Its events wait for [`crate::Turn::announce`].
+    pub fn unannounced(
+        state: T::State,
+        limit: u32,
+        class: Pin<&'static LockClassKey>,
+    ) -> impl PinInit<Self> {
+        Self::with_gate(state, Gate::unannounced(limit), class)
+    }
+
+    fn with_gate(
+        state: T::State,
+        gate: Gate<TaskId>,
+        class: Pin<&'static LockClassKey>,
+    ) -> impl PinInit<Self> {
+        let inner = Inner {
+            state,
+            gate,
+            queue: Queue::new(),
+            consumer: None,
+        };
+        pin_init!(Self {
+            inner <- SpinLockIrq::new(inner, c"cm_id", class),
+            last_turn <- Completion::new(),
+        })
+    }
+
+    /// Keeps `id` alive until it is destroyed. Call it before a consumer gets a pointer to `id`.
+    pub fn hand_to_consumer(id: &Arc<T>) {
+        let mut inner = id.lifetime().inner.lock();
+        if !inner.gate.is_closed() {
+            inner.consumer = Some(id.clone());
+        }
+    }
+
+    /// Locks the id, with interrupts off.
+    pub fn lock(&self) -> Locked<'_, T> {
+        Locked(self.inner.lock())
+    }
+}
+
+/// A locked id. Dereferences to its state, so that a transition and its event are one step.
+pub struct Locked<'a, T: Managed>(SpinLockIrqGuard<'a, Inner<T>>);
+
+impl<T: Managed> Locked<'_, T> {
+    /// Tells whether [`Self::post`] would succeed.
+    pub fn has_room(&self) -> Result<(), Refusal> {
+        self.0.gate.has_room()
+    }
+
+    /// Queues an event. Unlock, then see to it that [`crate::deliver_pending`] is called.
+    ///
+    /// A refused event is handed back, to be dropped outside the lock.
+    pub fn post(
+        &mut self,
+        envelope: Envelope<T::Event>,
+    ) -> Result<(), (Refusal, Envelope<T::Event>)> {
+        if let Err(refusal) = self.0.gate.admit() {
+            return Err((refusal, envelope));
+        }
+        self.0.queue.push(envelope);
+        Ok(())
+    }
+
+    /// Changes how many events can wait. For a listener that is its backlog.
+    pub fn set_limit(&mut self, limit: u32) {
+        self.0.gate.set_limit(limit);
+    }
+
+    /// Tells whether the destruction of the id has begun.
+    pub fn is_closed(&self) -> bool {
+        self.0.gate.is_closed()
+    }
+
+    /// Adds an owner to a shared listener, unless it is closed.
+    ///
+    /// Each owner calls [`crate::destroy`], and only the last call has an effect.
+    #[must_use]
+    pub fn share(&mut self) -> bool {
+        self.0.gate.share()
+    }
+}
+
+impl<T: Managed> Deref for Locked<'_, T> {
+    type Target = T::State;
+
+    fn deref(&self) -> &T::State {
+        &self.0.state
+    }
+}
+
+impl<T: Managed> DerefMut for Locked<'_, T> {
+    fn deref_mut(&mut self) -> &mut T::State {
+        &mut self.0.state
+    }
+}

@@ -1,0 +1,160 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The consumer's calls.
+
+use cm_core::{
+    ConnectionManager,
+    QpState, //
+};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::Relaxed,
+        Arc, //
+    }, //
+};
+
+use super::{
+    events::Spare,
+    id::{
+        Id,
+        Status, //
+    },
+    module::DEFAULT_BACKLOG, //
+};
+use crate::{
+    abstractions::{
+        event::MAX_PRIVATE_DATA,
+        provider::{
+            Address,
+            ConnParam,
+            Provider, //
+        }, //
+    },
+    protocol::machine::{
+        Call,
+        Close,
+        Machine,
+        WrongState, //
+    }, //
+};
+
+/// What the consumer has to set. The provider does the rest when it connects the QP.
+pub(crate) enum QpAttributes {
+    RemoteAccess,
+    Nothing,
+}
+
+impl From<WrongState> for Error {
+    fn from(_: WrongState) -> Self {
+        EINVAL
+    }
+}
+
+impl Id {
+    /// Begins a call that will make the provider raise events, which `spare` has room for.
+    fn begin(&self, call: Call, spare: Spare) -> Result {
+        let status: &mut Status = &mut self.lifetime.lock();
+        self.step(status, |machine| machine.call(call))?;
+        status.spare = spare;
+        Ok(())
+    }
+
+    /// Ends a call. The provider has to be locked still, so that no event is delivered before.
+    fn finish(&self, _provider: &Provider<'_>, result: Result) -> Result {
+        result.inspect_err(|_| self.advance(Machine::call_failed))
+    }
+
+    /// Sets the addresses that the provider uses on the wire.
+    fn map_addresses(&self, provider: &mut Provider<'_>, call: Call) -> Result {
+        let local = provider.address(Address::Local);
+        let remote = provider.address(Address::Remote);
+        provider.set_address(Address::MappedLocal, local);
+        provider.set_address(Address::MappedRemote, remote);
+
+        let mapper = &self.services.mapper;
+        let Some(local) = local.filter(|_| mapper.may_be_running()) else {
+            return Ok(());
+        };
+        let remote = remote.filter(|_| call == Call::Connect);
+        let keep_port = provider.keeps_port()?;
+        if let Some((key, wire)) = mapper.map(provider.names()?, keep_port, local, remote)? {
+            self.lifetime.lock().mapping = Some(key);
+            provider.set_mapped(wire.local.mapped != local);
+            provider.set_address(Address::MappedLocal, Some(wire.local.mapped));
+            provider.set_address(Address::MappedRemote, wire.remote);
+        }
+        Ok(())
+    }
+}
+
+impl ConnectionManager for Id {
+    /// The backlog, or 0 for the default.
+    type Listen = c_int;
+    type Connect<'a> = ConnParam<'a>;
+    type Accept<'a> = ConnParam<'a>;
+    /// The private data.
+    type Reject<'a> = &'a [u8];
+    type Disconnect<'a> = Close;
+    type QpAttributes = QpAttributes;
+
+    fn listen(self: &Arc<Self>, backlog: c_int) -> Result {
+        let backlog = match backlog {
+            0 => DEFAULT_BACKLOG.load(Relaxed),
+            _ => backlog,
+        };
+        let limit = u32::try_from(backlog)?;
+        let mut provider = self.provider();
+        self.advance(|machine| machine.call(Call::Listen))?;
+        self.lifetime.lock().set_limit(limit);
+
+        let result = self
+            .map_addresses(&mut provider, Call::Listen)
+            .and_then(|()| provider.listen(backlog));
+        self.finish(&provider, result)
+    }
+
+    fn connect(self: &Arc<Self>, param: ConnParam<'_>) -> Result {
+        let spare = Spare::new(MAX_PRIVATE_DATA)?;
+        let mut provider = self.provider();
+        let qp = provider.find_qp(&param)?;
+        self.begin(Call::Connect, spare)?;
+
+        let result = self
+            .map_addresses(&mut provider, Call::Connect)
+            .and_then(|()| provider.connect(qp, param));
+        self.finish(&provider, result)
+    }
+
+    fn accept(self: &Arc<Self>, param: ConnParam<'_>) -> Result {
+        let spare = Spare::new(0)?;
+        let mut provider = self.provider();
+        let qp = provider.find_qp(&param)?;
+        self.begin(Call::Accept, spare)?;
+
+        let result = provider.accept(qp, param);
+        self.finish(&provider, result)
+    }
+
+    fn reject(self: &Arc<Self>, private_data: &[u8]) -> Result {
+        let mut provider = self.provider();
+        self.advance(|machine| machine.call(Call::Reject))?;
+        provider.reject(private_data)
+    }
+
+    fn disconnect(self: &Arc<Self>, how: Close) -> Result {
+        let mut provider = self.provider();
+        if let Some(how) = self.advance(|machine| machine.disconnect(how))? {
+            provider.close(how);
+        }
+        Ok(())
+    }
+
+    fn qp_attributes(self: &Arc<Self>, target: QpState) -> Result<QpAttributes> {
+        match (self.lifetime.lock().machine.takes_qp(), target) {
+            (true, QpState::Init | QpState::Rtr) => Ok(QpAttributes::RemoteAccess),
+            (true, QpState::Rts) => Ok(QpAttributes::Nothing),
+            _ => Err(EINVAL),
+        }
+    }
+}

@@ -1,0 +1,199 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An id, from its creation to its destruction.
+
+use cm_core::{
+    Lifetime,
+    Managed,
+    Turn, //
+};
+use kernel::{
+    alloc::Flags,
+    prelude::*,
+    static_lock_class,
+    sync::Arc, //
+};
+use rdma_support::{
+    new_job,
+    work::{
+        Job,
+        Worker, //
+    }, //
+};
+
+use super::{
+    events::{
+        Event,
+        Spare, //
+    },
+    module::{
+        Services,
+        COUNTERS,
+        SERVICES, //
+    },
+    port_mapper::MappingKey, //
+};
+use crate::{
+    abstractions::id::{
+        CmId,
+        Origin, //
+    },
+    protocol::machine::{
+        Cleanup,
+        Close,
+        Machine, //
+    }, //
+};
+
+/// A connection reports its outcome and its end.
+const CONNECTION_EVENTS: u32 = 2;
+
+pub(crate) type Id = CmId<Endpoint>;
+
+/// What the spinlock of an id protects.
+pub(crate) struct Status {
+    pub(super) machine: Machine,
+    pub(super) spare: Spare,
+    pub(super) mapping: Option<MappingKey>,
+}
+
+/// Our part of an [`Id`].
+#[pin_data]
+pub(crate) struct Endpoint {
+    #[pin]
+    pub(super) lifetime: Lifetime<Id>,
+    #[pin]
+    pub(super) delivery: Job<Id>,
+    pub(super) services: Arc<Services>,
+    _counted: Counted,
+}
+
+/// Makes an id show in the counters.
+struct Counted(());
+
+impl Counted {
+    fn new() -> Self {
+        COUNTERS.ids_created.inc();
+        Self(())
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        COUNTERS.ids_freed.inc();
+    }
+}
+
+impl Status {
+    fn new(machine: Machine) -> Self {
+        Self {
+            machine,
+            spare: Spare::default(),
+            mapping: None,
+        }
+    }
+}
+
+impl Id {
+    /// Creates an idle id, which lives until it is destroyed.
+    pub(crate) fn create(origin: Origin) -> Result<Arc<Self>> {
+        let services = SERVICES.get().ok_or(ENODEV)?;
+        let status = Status::new(Machine::idle());
+        let lifetime = Lifetime::new(status, CONNECTION_EVENTS, static_lock_class!());
+        let id = Self::allocate(origin, lifetime, services, GFP_KERNEL)?;
+        Lifetime::hand_to_consumer(&id);
+        Ok(id)
+    }
+
+    /// Creates the id for a request to this listener, in any context.
+    ///
+    /// Until it is queued it can simply be dropped, which leaves the request to the provider.
+    pub(super) fn create_child(&self, origin: Origin) -> Result<Arc<Self>> {
+        let status = Status::new(Machine::requested());
+        let lifetime = Lifetime::unannounced(status, CONNECTION_EVENTS, static_lock_class!());
+        Self::allocate(origin, lifetime, self.services.clone(), GFP_ATOMIC)
+    }
+
+    fn allocate(
+        origin: Origin,
+        lifetime: impl PinInit<Lifetime<Self>>,
+        services: Arc<Services>,
+        flags: Flags,
+    ) -> Result<Arc<Self>> {
+        let endpoint = pin_init!(Endpoint {
+            lifetime <- lifetime,
+            delivery <- new_job!(&services.events, "iw_cm_delivery"),
+            services,
+            _counted: Counted::new(),
+        });
+        Self::new(origin, endpoint, flags)
+    }
+
+    /// Gives the state machine an input, and traces the change.
+    pub(super) fn step<R>(&self, status: &mut Status, input: impl FnOnce(&mut Machine) -> R) -> R {
+        let from = status.machine.state();
+        let result = input(&mut status.machine);
+        let to = status.machine.state();
+        if from != to {
+            self.trace_state(from, to);
+        }
+        result
+    }
+
+    /// [`Self::step`] with the lock held for just that.
+    pub(super) fn advance<R>(&self, input: impl FnOnce(&mut Machine) -> R) -> R {
+        self.step(&mut self.lifetime.lock(), input)
+    }
+}
+
+impl Worker for Id {
+    fn job(&self) -> &Job<Self> {
+        &self.delivery
+    }
+
+    fn run(this: Arc<Self>) {
+        cm_core::deliver_pending(&this);
+    }
+}
+
+impl Managed for Id {
+    type State = Status;
+    type Event = Event;
+
+    fn lifetime(&self) -> &Lifetime<Self> {
+        &self.lifetime
+    }
+
+    fn deliver(turn: &mut Turn<'_, Self>, event: Event) -> c_int {
+        match event {
+            Event::Request(child, details) => {
+                Self::deliver_request(turn, child, details);
+                0
+            }
+            Event::Report(report, details) => Self::deliver_report(turn, report, details),
+        }
+    }
+
+    fn tear_down(self: &Arc<Self>, _verdict: c_int) {
+        let mut provider = self.provider();
+        // Errors are of no use here: the provider has let go all the same.
+        match self.advance(Machine::destroy) {
+            Cleanup::Nothing => {}
+            Cleanup::StopListening => _ = provider.stop_listening(),
+            Cleanup::Reject => _ = provider.reject(&[]),
+            Cleanup::Abort => provider.close(Close::Abrupt),
+        }
+        provider.detach();
+
+        let mapping = self.lifetime.lock().mapping.take();
+        if let Some(key) = mapping {
+            self.services.mapper.unmap(key);
+        }
+    }
+
+    fn discard(self: &Arc<Self>, event: Event) {
+        if let Event::Request(child, _) = event {
+            cm_core::destroy(&child);
+        }
+    }
+}

@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Safe wrappers over routes, neighbours and their events, and the entry points of `rdma_cm`.
+
+pub(crate) mod cm;
+pub(crate) mod events;
+pub(crate) mod exceptions;
+pub(crate) mod neighbour;
+pub(crate) mod route;
+
+use crate::protocol::{
+    Ends,
+    PathState, //
+};
+use core::net::IpAddr;
+use rdma_support::net::NetDevice;
+
+rdma_support::crate_bindings!();
+
+/// Returns the `tracking` parameter.
+pub(crate) fn tracking() -> bool {
+    // SAFETY: It has no requirements.
+    unsafe { bindings::rdma_path_tracking() }
+}
+
+/// Returns the `max_paths` parameter.
+pub(crate) fn max_paths() -> u32 {
+    // SAFETY: It has no requirements.
+    unsafe { bindings::rdma_path_max_paths() }
+}
+
+/// Returns whether removal of the device has yet to begin.
+pub(crate) fn is_registered(device: &NetDevice) -> bool {
+    // SAFETY: The device is valid.
+    unsafe { bindings::netif_is_registered(device.as_raw()) }
+}
+
+/// Fires the `rdma_path_change` tracepoint.
+pub(crate) fn trace_change(ifindex: i32, ends: &Ends, state: &PathState) {
+    let as_gid = |address| match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    };
+    let (source, destination) = ends.addresses();
+    let (mac, mtu) = state.mac_and_mtu();
+    let name = state.name();
+    // SAFETY: The addresses have 16, 16 and 6 bytes, and `name` comes with its length.
+    unsafe {
+        bindings::rdma_path_trace_change(
+            ifindex,
+            as_gid(source).as_ptr(),
+            as_gid(destination).as_ptr(),
+            name.as_ptr(),
+            name.len(),
+            mac.as_ptr(),
+            mtu,
+        )
+    };
+}
+
+fn in6_addr(octets: [u8; 16]) -> bindings::in6_addr {
+    let mut address = bindings::in6_addr::default();
+    address.in6_u.u6_addr8 = octets;
+    address
+}

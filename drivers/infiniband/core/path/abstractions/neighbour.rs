@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Neighbour entries.
+//!
+//! C header: [`include/net/neighbour.h`](srctree/include/net/neighbour.h)
+
+use super::{
+    bindings,
+    in6_addr, //
+};
+use crate::protocol::Ends;
+use core::{
+    net::IpAddr,
+    ptr::{
+        self,
+        NonNull, //
+    }, //
+};
+use kernel::prelude::*;
+
+/// A reference to a neighbour. The garbage collector spares it, and it holds its device.
+///
+/// # Invariants
+///
+/// It owns one reference to the neighbour.
+pub(crate) struct Neighbour(NonNull<bindings::neighbour>);
+
+// SAFETY: Any thread may use and release a neighbour.
+unsafe impl Send for Neighbour {}
+// SAFETY: The methods below take the neighbour's lock, or do what C does without it.
+unsafe impl Sync for Neighbour {}
+
+impl Neighbour {
+    /// # Safety
+    ///
+    /// The caller must own a reference to `raw`, which it gives up.
+    pub(super) unsafe fn from_raw(raw: NonNull<bindings::neighbour>) -> Self {
+        Self(raw)
+    }
+
+    /// Does what sending a packet would: starts resolution or probing, if either is due.
+    pub(crate) fn keep_alive(&self) {
+        // SAFETY: The neighbour is valid.
+        unsafe { bindings::neigh_event_send(self.0.as_ptr()) };
+    }
+
+    /// Records that the peer has made progress, which puts the next probe off.
+    pub(crate) fn confirm(&self) {
+        // SAFETY: The neighbour is valid.
+        unsafe { bindings::neigh_confirm(self.0.as_ptr()) };
+    }
+
+    /// Returns the Ethernet address that IP would send to.
+    pub(crate) fn mac(&self) -> Option<[u8; 6]> {
+        let raw = self.0.as_ptr();
+        // SAFETY: The neighbour is valid.
+        unsafe { bindings::neigh_read_lock_bh(raw) };
+        // SAFETY: The lock covers both fields.
+        let (state, dead) = unsafe { ((*raw).nud_state, (*raw).dead) };
+        // SAFETY: The lock covers the address, which has room for `MAX_ADDR_LEN` bytes.
+        let mac = unsafe { (&raw const (*raw).ha).cast::<[u8; 6]>().read() };
+        // SAFETY: We hold the lock.
+        unsafe { bindings::neigh_read_unlock_bh(raw) };
+        // A flushed entry passes for valid.
+        (state & bindings::NUD_VALID_STATES != 0 && dead == 0).then_some(mac)
+    }
+
+    /// Returns the neighbour's IP address.
+    pub(crate) fn address(&self) -> IpAddr {
+        let raw = self.0.as_ptr();
+        // SAFETY: The neighbour is valid, its table is static, and neither field ever changes.
+        let (family, key) = unsafe { ((*(*raw).tbl).family, &raw const (*raw).primary_key) };
+        if family == bindings::AF_INET as c_int {
+            // SAFETY: The key of an ARP entry is an IPv4 address.
+            unsafe { key.cast::<[u8; 4]>().read() }.into()
+        } else {
+            // SAFETY: IP routes have only ARP and ND entries, and the latter's key is an IPv6 address.
+            unsafe { key.cast::<[u8; 16]>().read() }.into()
+        }
+    }
+
+    /// Asks the whole link for the neighbour's address. An answer updates the entry, and silence
+    /// leaves it alone. Does nothing for a static entry, or a gateway of the other family.
+    pub(crate) fn solicit(&self, ends: &Ends) {
+        let raw = self.0.as_ptr();
+        // SAFETY: The neighbour is valid. This is `READ_ONCE`.
+        let state = unsafe { (&raw const (*raw).nud_state).read_volatile() };
+        if u32::from(state) & (bindings::NUD_PERMANENT | bindings::NUD_NOARP) != 0 {
+            return;
+        }
+        // SAFETY: The neighbour is valid, and holds its device, which never changes.
+        let device = unsafe { (*raw).dev };
+        match (*ends, self.address()) {
+            (Ends::V4(source, _), IpAddr::V4(target)) => {
+                // SAFETY: The device is valid. Null link addresses stand for the defaults.
+                unsafe {
+                    bindings::arp_send(
+                        bindings::ARPOP_REQUEST as c_int,
+                        bindings::ETH_P_ARP as c_int,
+                        u32::from_ne_bytes(target.octets()),
+                        device,
+                        u32::from_ne_bytes(source),
+                        ptr::null(),
+                        ptr::null(),
+                        ptr::null(),
+                    )
+                };
+            }
+            (Ends::V6(source, _), IpAddr::V6(target)) => {
+                let (source, target) = (in6_addr(source), in6_addr(target.octets()));
+                let mut group = bindings::in6_addr::default();
+                // SAFETY: Both addresses are valid.
+                unsafe { bindings::addrconf_addr_solict_mult(&target, &mut group) };
+                // SAFETY: The device and the addresses are valid.
+                let skb = unsafe { bindings::ndisc_ns_create(device, &target, &source, 0) };
+                if !skb.is_null() {
+                    // SAFETY: We own the buffer, which the call consumes.
+                    unsafe { bindings::ndisc_send_skb(skb, &group, &source) };
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Clone for Neighbour {
+    fn clone(&self) -> Self {
+        // SAFETY: The neighbour is valid.
+        unsafe { bindings::neigh_hold(self.0.as_ptr()) };
+        // INVARIANT: That reference goes to the clone.
+        Self(self.0)
+    }
+}
+
+impl Drop for Neighbour {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant, we own a reference.
+        unsafe { bindings::neigh_release(self.0.as_ptr()) };
+    }
+}

@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The files in `/sys/kernel/debug/rdma_path`.
+
+use super::{
+    path::Path,
+    table::Table,
+    COUNTERS, //
+};
+use crate::protocol::Transport;
+use kernel::{
+    prelude::*,
+    seq_file::SeqFile,
+    seq_print,
+    sync::Arc, //
+};
+use rdma_support::{
+    debugfs,
+    net::MacAddr, //
+};
+
+pub(super) struct Files {
+    _paths: debugfs::Table,
+    _counters: debugfs::Table,
+}
+
+impl Files {
+    pub(super) fn new(table: Arc<Table>) -> Result<Self> {
+        let dir = debugfs::Dir::new(c"rdma_path")?;
+        Ok(Self {
+            _paths: dir.table(c"paths", move |out| {
+                seq_print!(
+                    out,
+                    "netns transport source destination state mac mtu users device via\n"
+                );
+                table.paths().for_each(|path| show_path(out, &path));
+            })?,
+            _counters: dir.table(c"counters", |out| {
+                for (name, count) in COUNTERS.iter() {
+                    seq_print!(out, "{name} {count}\n");
+                }
+            })?,
+        })
+    }
+}
+
+fn show_path(out: &SeqFile, path: &Path) {
+    let Some((state, users)) = path.summary() else {
+        return;
+    };
+    let key = path.key();
+    let transport = match key.transport {
+        Transport::Roce => "roce",
+        Transport::Tcp => "tcp",
+    };
+    let (source, destination) = key.ends.addresses();
+    let (mac, mtu) = state.mac_and_mtu();
+    seq_print!(
+        out,
+        "{} {transport} {source:?} {destination:?} ",
+        key.net_cookie
+    );
+    seq_print!(out, "{} {} {mtu} {users} ", state.name(), MacAddr(mac));
+    match path.held().map(|held| (held.device, held.neighbour)) {
+        Some((device, Some(via))) => seq_print!(out, "{} {:?}\n", &*device, via.address()),
+        Some((device, None)) => seq_print!(out, "{} -\n", &*device),
+        None => seq_print!(out, "- -\n"),
+    }
+}

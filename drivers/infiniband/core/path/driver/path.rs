@@ -1,0 +1,309 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One path: what it holds of the host's, and who hears of it.
+
+use super::{
+    Subscriber,
+    COUNTERS, //
+};
+use crate::{
+    abstractions::{
+        is_registered,
+        neighbour::Neighbour,
+        route::{
+            Flow,
+            Route, //
+        },
+        trace_change,
+        tracking, //
+    },
+    protocol::{
+        follower::{
+            Follower,
+            Sighting, //
+        },
+        Ends,
+        NextHop,
+        PathState,
+        Transport,
+        Unreachable, //
+    }, //
+};
+use core::ptr;
+use kernel::{
+    new_mutex,
+    prelude::*,
+    rbtree::RBTree,
+    sync::{
+        aref::ARef,
+        atomic::Atomic,
+        rcu,
+        Arc,
+        Mutex, //
+    }, //
+};
+use rdma_support::{
+    net::{
+        Net,
+        NetDevice, //
+    },
+    new_spinlock_bh,
+    sync::SpinLockBh,
+    time::now_ms, //
+};
+
+/// Connections with equal keys share a path.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Key {
+    pub(super) net_cookie: u64,
+    pub(super) ifindex: i32,
+    pub(super) ends: Ends,
+    pub(super) transport: Transport,
+}
+
+impl Key {
+    pub(super) fn new(device: &NetDevice, ends: Ends, transport: Transport) -> Self {
+        Self {
+            net_cookie: device.net(&rcu::read_lock()).cookie(),
+            ifindex: device.ifindex(),
+            ends,
+            transport,
+        }
+    }
+
+    pub(super) fn flow<'a>(&self, net: &'a Net) -> Flow<'a> {
+        Flow {
+            net,
+            ifindex: self.ifindex,
+            ends: self.ends,
+            transport: self.transport,
+        }
+    }
+}
+
+/// The references that a path holds while its device is there.
+#[derive(Clone)]
+pub(super) struct Held {
+    pub(super) device: ARef<NetDevice>,
+    /// Only a route that we can use.
+    pub(super) route: Option<Route>,
+    pub(super) neighbour: Option<Neighbour>,
+    /// The route's MTU at the last look.
+    pub(super) mtu: u32,
+}
+
+struct Audience {
+    follower: Follower,
+    subscribers: RBTree<u64, Arc<dyn Subscriber>>,
+    next_id: u64,
+}
+
+#[pin_data]
+pub(super) struct Path {
+    key: Key,
+    /// Also keeps two looks from running at once.
+    #[pin]
+    audience: Mutex<Audience>,
+    #[pin]
+    held: SpinLockBh<Option<Held>>,
+    pub(super) last_check_ms: Atomic<u64>,
+    pub(super) last_confirm_ms: Atomic<u64>,
+    pub(super) last_solicit_ms: Atomic<u64>,
+}
+
+impl Path {
+    pub(super) fn new(key: Key) -> Result<Arc<Self>> {
+        let path = pin_init!(Self {
+            key,
+            audience <- new_mutex!(Audience {
+                follower: Follower::default(),
+                subscribers: RBTree::new(),
+                next_id: 0,
+            }),
+            held <- new_spinlock_bh!(None),
+            last_check_ms: Atomic::new(0),
+            last_confirm_ms: Atomic::new(0),
+            last_solicit_ms: Atomic::new(0),
+        });
+        Arc::pin_init(path, GFP_KERNEL)
+    }
+
+    pub(super) fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// Returns references of the caller's own, which it must not keep.
+    pub(super) fn held(&self) -> Option<Held> {
+        self.held.lock().clone()
+    }
+
+    /// Returns the value and the number of subscribers.
+    pub(super) fn summary(&self) -> Option<(PathState, usize)> {
+        let audience = self.audience.lock();
+        Some((
+            audience.follower.state()?,
+            audience.subscribers.keys().count(),
+        ))
+    }
+
+    /// Adds a subscriber, tells it the value, and returns its id.
+    pub(super) fn subscribe(
+        &self,
+        device: &NetDevice,
+        subscriber: Arc<dyn Subscriber>,
+    ) -> Result<u64> {
+        let mut audience = self.audience.lock();
+        self.held.lock().get_or_insert_with(|| Held {
+            device: device.into(),
+            route: None,
+            neighbour: None,
+            mtu: 0,
+        });
+        self.look(&mut audience);
+        let state = audience.follower.state().ok_or(ENOMEM)?;
+
+        let id = audience.next_id;
+        audience.next_id = id.wrapping_add(1);
+        audience
+            .subscribers
+            .try_create_and_insert(id, subscriber.clone(), GFP_KERNEL)?;
+        subscriber.path_changed(state);
+        Ok(id)
+    }
+
+    pub(super) fn unsubscribe(&self, id: u64) {
+        // This may be the last reference to the subscriber, so it outlives the guard.
+        let _subscriber = self.audience.lock().subscribers.remove(&id);
+    }
+
+    /// Lets go of a device that is being removed.
+    pub(super) fn release(&self, device: &NetDevice) {
+        let _released = self
+            .held
+            .lock()
+            .take_if(|held| ptr::eq(&*held.device, device));
+    }
+
+    /// Looks at the host's tables, and tells the subscribers of any change.
+    pub(super) fn refresh(&self) {
+        let mut audience = self.audience.lock();
+        // Otherwise the first subscriber is about to look.
+        if audience.follower.state().is_some() {
+            self.look(&mut audience);
+        }
+    }
+
+    fn look(&self, audience: &mut Audience) {
+        let Ok(sighting) = self.renew() else {
+            // The last value stands until the next sweep.
+            COUNTERS.no_memory.inc();
+            return;
+        };
+        if !tracking() && matches!(audience.follower.state(), Some(PathState::Ready(_))) {
+            return;
+        }
+        if let Some(state) = audience.follower.observe(sighting, now_ms()) {
+            COUNTERS.changes.inc();
+            trace_change(self.key.ifindex, &self.key.ends, &state);
+            audience
+                .subscribers
+                .values()
+                .for_each(|subscriber| subscriber.path_changed(state));
+        }
+    }
+
+    /// Brings the held references up to date. Fails only for lack of memory.
+    fn renew(&self) -> Result<Sighting> {
+        let gone = Ok(Sighting::Unreachable(Unreachable::DeviceDown));
+        let Some(mut held) = self.held() else {
+            return gone;
+        };
+        let rcu = rcu::read_lock();
+        let device = held.device.clone();
+        let net = device.net(&rcu);
+        // The notifier may have run before we took the device.
+        if !is_registered(&device) || net.cookie() != self.key.net_cookie {
+            self.release(&device);
+            return gone;
+        }
+
+        let sighting = held.renew(&self.key.flow(net));
+        if let Some(current) = &mut *self.held.lock() {
+            core::mem::swap(current, &mut held);
+        }
+        sighting
+    }
+}
+
+impl Held {
+    fn renew(&mut self, flow: &Flow<'_>) -> Result<Sighting> {
+        let (last_route, _last_neighbour) = (self.route.take(), self.neighbour.take());
+        let Some(src_mac) = self.device.mac().filter(|_| self.device.is_active()) else {
+            return Ok(Sighting::Unreachable(Unreachable::DeviceDown));
+        };
+        let route = match last_route.filter(Route::is_current) {
+            Some(route) => route,
+            None => match find_route(flow, &self.device)? {
+                Ok(route) => route,
+                Err(why) => return Ok(Sighting::Unreachable(why)),
+            },
+        };
+        let route = self.route.insert(route);
+        self.mtu = route.mtu();
+        let hop = |dst_mac, mtu| NextHop {
+            dst_mac,
+            src_mac: src_mac.0,
+            mtu,
+            hop_limit: route.hop_limit(),
+        };
+
+        if route.is_local() {
+            let mtu = self.device.mtu();
+            return Ok(match flow.transport {
+                // A RoCE device loops back what is addressed to itself.
+                Transport::Roce => Sighting::Resolved(hop(src_mac.0, mtu)),
+                Transport::Tcp => Sighting::Local { mtu },
+            });
+        }
+
+        // Found anew each time: a flush replaces the entry, and a redirect edits the route in place.
+        let neighbour = self.neighbour.insert(route.neighbour().ok_or(ENOMEM)?);
+        neighbour.keep_alive();
+        Ok(match neighbour.mac() {
+            Some(mac) => Sighting::Resolved(hop(mac, self.mtu)),
+            None => Sighting::Unresolved { mtu: self.mtu },
+        })
+    }
+}
+
+/// Returns a route that frames from `device` can take. The outer error is lack of memory.
+fn find_route(flow: &Flow<'_>, device: &NetDevice) -> Result<Result<Route, Unreachable>> {
+    COUNTERS.route_lookups.inc();
+    let is_tcp = flow.transport == Transport::Tcp;
+
+    // Naming our device would hide the addresses of the host's other devices.
+    if is_tcp && flow.is_to_own_address(device) {
+        let unbound = Flow {
+            ifindex: 0,
+            ..*flow
+        };
+        if let Some(route) = unbound.route().ok().filter(Route::is_local) {
+            return Ok(Ok(route));
+        }
+    }
+
+    let route = match flow.route() {
+        Ok(route) => route,
+        Err(error) if error == ENOMEM || error == ENOBUFS => return Err(error),
+        Err(_) => return Ok(Err(Unreachable::NoRoute)),
+    };
+    Ok(if route.is_local() {
+        Ok(route)
+    } else if !route.uses(device) {
+        Err(Unreachable::OtherDevice)
+    } else if is_tcp && flow.has_xfrm(&route) {
+        Err(Unreachable::Xfrm)
+    } else {
+        Ok(route)
+    })
+}

@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Paths of RoCE connections, which `rdma_cm` subscribes to.
+
+use super::{
+    path::Key,
+    subscription::follow_redirect,
+    table::Table,
+    Subscriber,
+    Subscription,
+    EVENTS, //
+};
+use crate::{
+    abstractions::cm,
+    protocol::{
+        icmp::Redirect,
+        Ends,
+        PathState,
+        Transport, //
+    }, //
+};
+use core::net::IpAddr;
+use kernel::{
+    prelude::*,
+    sync::{
+        rcu,
+        Arc, //
+    }, //
+};
+use rdma_support::net::NetDevice;
+
+pub(super) struct Roce;
+
+impl cm::Tracker for Roce {
+    type Watch = Subscription;
+
+    fn watch(
+        device: &NetDevice,
+        source: IpAddr,
+        destination: IpAddr,
+        reporter: Arc<cm::Reporter>,
+    ) -> Result<Subscription> {
+        let ends = Ends::new(source, destination).ok_or(EINVAL)?;
+        let net = device.net(&rcu::read_lock()).try_hold().ok_or(ENODEV)?;
+        EVENTS.get().ok_or(ENODEV)?.watch_redirects(&net)?;
+        Subscription::open(device, ends, Transport::Roce, reporter)
+    }
+}
+
+impl Subscriber for cm::Reporter {
+    fn path_changed(&self, state: PathState) {
+        match state {
+            PathState::Ready(hop) => self.reachable(hop.dst_mac, hop.hop_limit),
+            PathState::Unreachable(why) => self.unreachable(why.error()),
+            // The connection's address stands. A local RoCE path is `Ready`.
+            PathState::Resolving { .. } | PathState::Local { .. } => {}
+        }
+    }
+}
+
+/// The host ignores a redirect for a RoCE packet, as none of its sockets sent it.
+pub(super) fn redirected(table: &Arc<Table>, device: &NetDevice, packet: &[u8]) {
+    if let Some(redirect) = Redirect::parse(packet).filter(Redirect::quotes_roce) {
+        if table.contains(&Key::new(device, redirect.ends(), Transport::Roce)) {
+            follow_redirect(table, device, &redirect);
+        }
+    }
+}

@@ -1,0 +1,42 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Holds the route and the neighbour of each RDMA peer the way TCP does, and tells subscribers
+//! when the next hop changes.
+//!
+//! Offload drivers use [`Subscription`]. `rdma_cm` reaches the same paths through the registry in
+//! `ib_core`, so this module depends on no connection manager.
+
+use kernel::prelude::*;
+
+mod abstractions;
+mod driver;
+mod protocol;
+
+pub use driver::{
+    Subscriber,
+    Subscription, //
+};
+pub use protocol::{
+    NextHop,
+    PathState,
+    Unreachable, //
+};
+
+module! {
+    type: PathModule,
+    name: "rdma_path",
+    description: "Route and neighbour tracking for RDMA connections",
+    license: "GPL",
+}
+
+struct PathModule {
+    _service: driver::Service,
+}
+
+impl kernel::Module for PathModule {
+    fn init(module: &'static ThisModule) -> Result<Self> {
+        Ok(Self {
+            _service: driver::Service::start(module)?,
+        })
+    }
+}

@@ -1,0 +1,24 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! When to look at the paths again.
+//!
+//! Events are only hints. A route event comes before its change can be seen, and a PMTU or
+//! redirect exception appears and expires with no event at all.
+
+/// The shortest time between two sweeps. Events that come faster are coalesced.
+pub(crate) const REST_MS: u64 = 10;
+
+/// The longest time between two sweeps.
+pub(crate) const POLL_MS: u64 = 1000;
+
+/// Returns how long the sweep for an event must wait.
+pub(crate) fn after_event(since_sweep_ms: u64) -> u64 {
+    REST_MS.saturating_sub(since_sweep_ms)
+}
+
+/// Returns the time from one sweep to the next. It starts short after a route event, and grows.
+pub(crate) fn after_sweep(since_route_event_ms: u64) -> u64 {
+    since_route_event_ms
+        .saturating_mul(3)
+        .clamp(REST_MS, POLL_MS)
+}

@@ -21,6 +21,7 @@ digest() {
 
 # Prints the named files as typed on any system, less comments and blank lines.
 read_list() {
+	# shellcheck disable=SC2016
 	LC_ALL=C sed -E 's/^\xef\xbb\xbf//; s/\r/\n/g; $G' "$@" |
 		sed -E 's/^[[:space:]]+//; s/[[:space:]]+$//; /^$/d' |
 		sed -E '/^# CONFIG_\w+ is not set$/b; /^#/d'

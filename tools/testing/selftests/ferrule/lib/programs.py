@@ -145,7 +145,7 @@ def perftest(client, server, program, size, options=""):
             f"{program} -d {client.device} {options} {server.ip4} -p",
         )
     # The figures in this row mean nothing under emulation.
-    _contains(output, rf"^ {size} +{PERFTEST_ITERATIONS} +\S+ +\S+ +\S+")
+    _contains(output, rf"^ {size} +{PERFTEST_ITERATIONS}(\s+[\d.inf]+){{3}}")
 
 
 def _perftest_case(name, program, size, options=""):

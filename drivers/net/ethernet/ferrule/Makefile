@@ -1,0 +1,11 @@
+# SPDX-License-Identifier: GPL-2.0
+
+obj-$(CONFIG_FERRULE) += ferrule.o
+
+crate := ferrule
+crate-uses := rdma_support rdma_path
+crate-shared := y
+include $(srcroot)/scripts/Makefile.crate
+
+ferrule-y += abstractions/trace.o
+CFLAGS_abstractions/trace.o += -I$(src)/abstractions

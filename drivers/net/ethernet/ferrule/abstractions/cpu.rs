@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What each CPU keeps for the data path: the socket that it is working on, and a page to fill.
+//!
+//! The page is the CPU's rather than the socket's, so that an idle connection holds none.
+
+use super::bindings;
+use core::ptr::{
+    self,
+    NonNull, //
+};
+
+/// This CPU's state, for the time that it works on one socket.
+///
+/// # Invariants
+///
+/// Softirqs are off for this value, and `state` is this CPU's. Its `locked` is not null, so no
+/// other `Cpu` exists on this CPU.
+pub(super) struct Cpu {
+    state: NonNull<bindings::ferrule_cpu>,
+}
+
+impl Cpu {
+    /// Starts work on `sk`, unless interrupts are off or this CPU is working on a socket already.
+    #[inline]
+    pub(super) fn enter(sk: NonNull<bindings::sock>) -> Option<Self> {
+        // SAFETY: It has no requirements.
+        if unsafe { bindings::ferrule_irqs_off() } {
+            return None;
+        }
+        // SAFETY: Interrupts are on.
+        unsafe { bindings::ferrule_bh_disable() };
+        // SAFETY: With softirqs off we stay on this CPU. Per-CPU pointers are not null.
+        let state = unsafe { NonNull::new_unchecked(bindings::ferrule_this_cpu()) };
+        // SAFETY: Only this CPU uses the field, with softirqs off and never in an interrupt.
+        let locked = unsafe { &mut (*state.as_ptr()).locked };
+        if !locked.is_null() {
+            // SAFETY: This pairs with the call above.
+            unsafe { bindings::ferrule_bh_enable() };
+            return None;
+        }
+        *locked = sk.as_ptr();
+        // INVARIANT: Established above.
+        Some(Self { state })
+    }
+
+    /// Returns whether the caller was called by work on `sk`.
+    #[inline]
+    pub(super) fn is_inside(sk: NonNull<bindings::sock>) -> bool {
+        // SAFETY: It has no requirements.
+        if unsafe { bindings::ferrule_irqs_off() } {
+            return false;
+        }
+        let _pinned = rdma_support::sync::disable_bh();
+        // SAFETY: Only this CPU uses the field, with softirqs off and never in an interrupt.
+        unsafe { (*bindings::ferrule_this_cpu()).locked == sk.as_ptr() }
+    }
+
+    /// Returns the page being filled. If there is one, the CPU holds a reference to it.
+    #[inline]
+    pub(super) fn frag(&mut self) -> &mut bindings::page_frag {
+        // SAFETY: By the invariant, nothing else uses this CPU's page.
+        unsafe { &mut (*self.state.as_ptr()).frag }
+    }
+}
+
+impl Drop for Cpu {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: By the invariant, the state is this CPU's and softirqs are off.
+        unsafe { (*self.state.as_ptr()).locked = ptr::null_mut() };
+        // SAFETY: This pairs with the call in `enter`.
+        unsafe { bindings::ferrule_bh_enable() };
+    }
+}
+
+/// Frees each CPU's page when it is dropped.
+pub(crate) struct Pages(());
+
+impl Pages {
+    /// Takes charge of the pages.
+    ///
+    /// # Safety
+    ///
+    /// No socket may be worked on once the value's drop has begun.
+    pub(crate) unsafe fn new() -> Self {
+        Self(())
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else may use `state`, now or later.
+    unsafe extern "C" fn release(state: *mut bindings::ferrule_cpu) {
+        // SAFETY: The caller gives us the state.
+        let page = unsafe { (*state).frag.page };
+        if !page.is_null() {
+            // SAFETY: The CPU held this reference.
+            unsafe { bindings::ferrule_put_page(page) };
+        }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: As `new` demands, the CPUs have done with their state.
+        unsafe { bindings::ferrule_for_each_cpu(Some(Self::release)) };
+    }
+}

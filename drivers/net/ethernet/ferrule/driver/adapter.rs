@@ -1,0 +1,200 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Making an adapter of a port, following the port, and taking the adapter apart.
+
+use super::{
+    client::{
+        ActOpenReq,
+        Client,
+        Endpoint,
+        PassOpenReq,
+        PortEvent,
+        Server, //
+    },
+    connection::Tid,
+    engine::Engine,
+    listener::Stid,
+    open,
+    registry::Claim,
+    stats::{
+        Counters,
+        Stats, //
+    },
+    tables::Tables, //
+};
+use crate::abstractions::{
+    hook::{
+        Attachment,
+        Watcher, //
+    },
+    host, //
+};
+use kernel::{
+    prelude::*,
+    str::CString,
+    sync::{
+        atomic::{
+            AtomicFlag,
+            Relaxed, //
+        },
+        Arc, //
+    },
+};
+use rdma_support::{
+    net::{
+        notifier::Event,
+        NetDevice, //
+    },
+    pr_warn_ratelimited,
+    work::{
+        Kind,
+        WorkQueue, //
+    },
+};
+
+/// Refuses a device that cannot be a port, and logs why.
+fn check_port(name: &CStr, port: &NetDevice) -> Result {
+    let (error, cause) = if !host::is_ethernet(port) {
+        (EINVAL, "it is not an Ethernet device")
+    } else if host::is_bond_slave(port) {
+        (EBUSY, "it is a bond slave; use the bond")
+    } else if host::is_bridge_port(port) {
+        (EBUSY, "it is a bridge port; use the bridge")
+    } else {
+        return Ok(());
+    };
+    Err(refuse(name, port, error, cause))
+}
+
+fn refuse(name: &CStr, port: &NetDevice, error: Error, cause: &str) -> Error {
+    pr_warn_ratelimited!("{}: cannot use {}: {}\n", name, port, cause);
+    error
+}
+
+struct PortWatcher {
+    engine: Arc<Engine>,
+    client: Arc<dyn Client>,
+    was_up: AtomicFlag,
+    /// The client is dropping the adapter, and needs no word of that.
+    closing: AtomicFlag,
+}
+
+impl Watcher for PortWatcher {
+    type Demux = Engine;
+
+    fn port(&self) -> &NetDevice {
+        &self.engine.port().device
+    }
+
+    fn attach(&self) -> Result<Arc<Engine>> {
+        check_port(&self.engine.stats().name, self.port())?;
+        self.engine.namespace.set_mtu(self.port().mtu())?;
+        self.was_up.store(self.port().is_active(), Relaxed);
+        Ok(self.engine.clone())
+    }
+
+    fn changed(&self, event: Event) -> bool {
+        let (name, port) = (&*self.engine.stats().name, self.port());
+        let is_up = port.is_active();
+        self.client.port_event(match event {
+            Event::ChangeUpper => return check_port(name, port).is_ok(),
+            Event::ChangeAddr => PortEvent::AddressChanged,
+            Event::ChangeMtu => {
+                // This sets the MSS that new connections announce. The L2T limits what they send.
+                if let Err(error) = self.engine.namespace.set_mtu(port.mtu()) {
+                    pr_warn_ratelimited!("{}: cannot follow the MTU: {:?}\n", name, error);
+                }
+                PortEvent::MtuChanged
+            }
+            _ if self.was_up.xchg(is_up, Relaxed) == is_up => return true,
+            _ if is_up => PortEvent::Up,
+            _ => PortEvent::Down,
+        });
+        true
+    }
+
+    fn detached(&self) {
+        self.engine.detach();
+        if !self.closing.load(Relaxed) {
+            self.client.port_event(PortEvent::Removed);
+        }
+    }
+}
+
+/// An Ethernet port that offloads TCP connections.
+///
+/// Dropping it aborts its connections and waits until their endpoints have been told. That sleeps
+/// and takes RTNL, and must not be done from one of its callbacks.
+pub struct Adapter {
+    // The order of teardown. The queues drain while the resets can still leave by the port.
+    _tables: Tables,
+    _control_queue: WorkQueue,
+    _data_queue: WorkQueue,
+    _attachment: Attachment<PortWatcher>,
+    _claim: Claim,
+    watcher: Arc<PortWatcher>,
+}
+
+impl Adapter {
+    /// Makes an adapter of a port. The caller needs `CAP_NET_ADMIN`, and must not hold RTNL.
+    ///
+    /// If the port is not fit for one, the log says why.
+    pub fn new(port: &NetDevice, name: &CStr, client: Arc<dyn Client>) -> Result<Self> {
+        check_port(name, port)?;
+        let claim = Claim::new(port).map_err(|error| match error {
+            EEXIST => refuse(name, port, error, "it has an adapter already"),
+            _ => error,
+        })?;
+        let stats = Stats {
+            name: CString::try_from(name)?,
+            counters: Counters::new(),
+        };
+        let stats = Arc::new(stats, GFP_KERNEL)?;
+        let control_queue = WorkQueue::new(c"ferrule_cpl", Kind::Unbound)?;
+        let data_queue = WorkQueue::new(c"ferrule_data", Kind::SoftIrq)?;
+        let watcher = PortWatcher {
+            engine: Engine::new(port, stats, &control_queue, &data_queue)?,
+            client,
+            was_up: AtomicFlag::new(false),
+            closing: AtomicFlag::new(false),
+        };
+        let watcher = Arc::new(watcher, GFP_KERNEL)?;
+        Ok(Self {
+            _tables: Tables::new(claim.debugfs(), &watcher.engine)?,
+            _attachment: Attachment::new(watcher.clone())?,
+            _control_queue: control_queue,
+            _data_queue: data_queue,
+            _claim: claim,
+            watcher,
+        })
+    }
+
+    /// PASS_OPEN_REQ, with the current task's right to privileged ports. It sleeps.
+    ///
+    /// The result is PASS_OPEN_RPL.
+    pub fn pass_open(&self, req: &PassOpenReq, server: Arc<dyn Server>) -> Result<Stid> {
+        Stid::open(&self.watcher.engine, req, server)
+    }
+
+    /// ACT_OPEN_REQ. It sleeps, but never waits for the peer.
+    ///
+    /// After an error the endpoint hears nothing. Otherwise it may hear before this returns.
+    pub fn act_open(&self, req: &ActOpenReq, endpoint: Arc<dyn Endpoint>) -> Result<Tid> {
+        open::active(&self.watcher.engine, req, endpoint)
+    }
+
+    /// Yields the counters, in the order of [`COUNTER_NAMES`](crate::COUNTER_NAMES).
+    pub fn counters(&self) -> impl Iterator<Item = u64> + '_ {
+        let engine = &self.watcher.engine;
+        let own = engine.counters().iter().map(|(_, count)| count);
+        Iterator::chain(own, engine.namespace.tcp_counters())
+    }
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        self.watcher.closing.store(true, Relaxed);
+        self.watcher.engine.abort_all();
+        self.watcher.engine.time_wait.stop();
+    }
+}

@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The messages that a client sends to open something, and the traits by which it receives.
+
+use super::{
+    connection::Tid,
+    data::TxData, //
+};
+use crate::abstractions::receive::RxData;
+use core::net::SocketAddr;
+use kernel::{
+    prelude::*,
+    sync::Arc, //
+};
+
+/// What has happened to an adapter's port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortEvent {
+    /// It is up and has a carrier.
+    Up,
+    /// It is down, or has lost its carrier.
+    Down,
+    /// Its MTU has changed.
+    MtuChanged,
+    /// Its link address has changed.
+    AddressChanged,
+    /// It was deleted, left its namespace, or joined a bond or a bridge. Its connections are being
+    /// aborted. The adapter holds the device, so the client must drop it soon, but not from here.
+    Removed,
+}
+
+/// The user of an [`Adapter`](crate::Adapter).
+pub trait Client: Send + Sync {
+    /// Called under RTNL, perhaps before the adapter has been returned.
+    fn port_event(&self, event: PortEvent);
+}
+
+/// PASS_OPEN_REQ: listen.
+pub struct PassOpenReq {
+    /// The address, which may be a wildcard. Port zero asks for any free port.
+    pub local: SocketAddr,
+    /// How many handshakes may be under way, within the adapter's own bounds.
+    pub backlog: u32,
+    /// Whether the IPv6 wildcard leaves out IPv4.
+    pub v6_only: bool,
+    /// The type of service of its connections.
+    pub tos: u8,
+}
+
+/// The user of a listener.
+pub trait Server: Send + Sync {
+    /// PASS_ACCEPT_REQ, on a workqueue, once the TCP handshake is over.
+    ///
+    /// The result is PASS_ACCEPT_RPL: an error resets the connection.
+    fn pass_accept_req(&self, tid: &Tid) -> Result<Arc<dyn Endpoint>>;
+}
+
+/// ACT_OPEN_REQ: connect.
+pub struct ActOpenReq {
+    /// An address of the port, or of a VLAN on it. Port zero asks for any free port.
+    pub local: SocketAddr,
+    /// Where to.
+    pub peer: SocketAddr,
+    /// Whether another local port will do if this one is taken.
+    pub auto_port: bool,
+    /// The type of service.
+    pub tos: u8,
+}
+
+/// A control message about one connection.
+///
+/// Exactly one of `ActOpenRpl`, `CloseConRpl`, `AbortReq` and `AbortRpl` comes, then `TidRelease`.
+/// No data call runs from then on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Control {
+    /// The connect has failed.
+    ActOpenRpl(Error),
+    /// The connect has succeeded. Data arrives once the handler has returned.
+    ActEstablish,
+    /// The accepted connection is ready. Data arrives once the handler has returned.
+    PassEstablish,
+    /// The peer has sent its FIN, and the client has taken all the data before it.
+    PeerClose,
+    /// Both directions are closed in good order.
+    CloseConRpl,
+    /// The connection was reset, timed out or lost its port. It needs no answer.
+    AbortReq(Error),
+    /// [`Tid::abort`] is done.
+    AbortRpl,
+    /// The last message. The engine then drops its reference to the endpoint.
+    TidRelease,
+}
+
+/// The user of a connection.
+///
+/// The two data calls run with softirqs off and the connection's socket locked.
+pub trait Endpoint: Send + Sync {
+    /// Called on a workqueue, in order, one message at a time.
+    fn control(&self, tid: &Tid, cpl: Control);
+
+    /// RX_DATA. If it leaves any bytes, no more are offered until [`Tid::rx_data_ack`].
+    fn rx_data(&self, tid: &Tid, rx: &mut RxData<'_>);
+
+    /// TX_DMA_ACK: the client may send, after [`Deferred`] or [`Full`](crate::Full).
+    fn tx_ready(&self, tid: &Tid, tx: &mut TxData<'_>);
+}
+
+/// [`Tid::tx_data`] cannot send from here. [`Endpoint::tx_ready`] follows unless the sending side
+/// is closed.
+#[derive(Debug)]
+pub struct Deferred;

@@ -1,0 +1,233 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A connection, and the requests that a client may make of it from any context.
+//!
+//! A request sets a flag and schedules a job, so it cannot fail. A `Connection` may be dropped in
+//! any context: whatever has to be released by a task is in its [`Machinery`].
+
+use super::{
+    control::Machinery,
+    data::DataPath,
+    engine::{
+        scoped,
+        Engine, //
+    },
+    l2t,
+    stats::Stats, //
+};
+use crate::{
+    abstractions::{
+        socket::Socket,
+        stream::Stream, //
+    },
+    protocol::{
+        cpl::Opcode,
+        headers::Tuple,
+        limits::CLOSE_TIMEOUT_MS, //
+    },
+};
+use core::net::SocketAddr;
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{
+        atomic::{
+            Atomic,
+            AtomicFlag,
+            Full,
+            Relaxed, //
+        },
+        Arc,
+        Mutex, //
+    },
+    time::Delta, //
+};
+use rdma_support::{
+    new_job,
+    work::{
+        Job,
+        Worker, //
+    },
+};
+
+/// The job that sends control messages, in a task.
+pub(super) const CONTROL: u64 = 0;
+/// The job that moves the data that could not be moved inline, in softirq.
+pub(super) const DATA: u64 = 1;
+/// The job that ends a close that takes too long.
+pub(super) const CLOSE_TIMER: u64 = 2;
+
+/// Something to be done once, however often it is asked for meanwhile.
+pub(super) struct Request(AtomicFlag);
+
+impl Request {
+    fn new() -> Self {
+        Self(AtomicFlag::new(false))
+    }
+
+    /// Asks, and returns whether this is news.
+    #[inline]
+    pub(super) fn raise(&self) -> bool {
+        !self.0.xchg(true, Full)
+    }
+
+    #[inline]
+    pub(super) fn is_raised(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+
+    /// Returns whether it was asked for, which it then no longer is.
+    #[inline]
+    pub(super) fn take(&self) -> bool {
+        self.is_raised() && self.0.xchg(false, Full)
+    }
+}
+
+pub(super) struct Requests {
+    pub(super) send: Request,
+    /// RX_DATA_ACK.
+    pub(super) unstall: Request,
+    /// The path has a new MTU, or none.
+    pub(super) review_path: Request,
+    /// The path has changed under frames in flight.
+    pub(super) retransmit: Request,
+    /// CLOSE_CON_REQ. It stays raised.
+    pub(super) close: Request,
+    /// ABORT_REQ. It stays raised.
+    pub(super) abort: Request,
+}
+
+#[pin_data]
+pub(super) struct Connection {
+    pub(super) id: u32,
+    pub(super) tuple: Tuple,
+    pub(super) l2t: Arc<l2t::Entry>,
+    pub(super) stream: Stream<DataPath>,
+    pub(super) requests: Requests,
+    /// Why the adapter has given up on it, as a negative error number, or zero.
+    failure: Atomic<i32>,
+    pub(super) stats: Arc<Stats>,
+    /// Empty while it is set up, while the control job has it, and after the end.
+    #[pin]
+    pub(super) machinery: Mutex<Option<Machinery>>,
+    #[pin]
+    pub(super) control_job: Job<Self, CONTROL>,
+    #[pin]
+    pub(super) data_job: Job<Self, DATA>,
+    #[pin]
+    pub(super) close_timer: Job<Self, CLOSE_TIMER>,
+}
+
+impl Connection {
+    pub(super) fn new(
+        engine: &Engine,
+        id: u32,
+        tuple: Tuple,
+        l2t: Arc<l2t::Entry>,
+        socket: &Socket,
+    ) -> Result<Arc<Self>> {
+        let connection = try_pin_init!(Self {
+            id,
+            tuple,
+            l2t,
+            stream: Stream::new(socket, DataPath::new())?,
+            requests: Requests {
+                send: Request::new(),
+                unstall: Request::new(),
+                review_path: Request::new(),
+                retransmit: Request::new(),
+                close: Request::new(),
+                abort: Request::new(),
+            },
+            failure: Atomic::new(0),
+            stats: engine.stats().clone(),
+            machinery <- new_mutex!(None),
+            control_job <- new_job!(&engine.control_queue),
+            data_job <- new_job!(&engine.data_queue),
+            close_timer <- new_job!(&engine.control_queue),
+        });
+        Arc::pin_init(connection, GFP_KERNEL)
+    }
+
+    pub(super) fn wake_control(self: &Arc<Self>) {
+        self.control_job.schedule(self);
+    }
+
+    /// Aborts the connection on the adapter's behalf. The first cause is the one reported.
+    pub(super) fn fail(self: &Arc<Self>, cause: Error) {
+        if self.failure.cmpxchg(0, cause.to_errno(), Full).is_ok() {
+            self.wake_control();
+        }
+    }
+
+    pub(super) fn failure(&self) -> Option<Error> {
+        let errno = self.failure.load(Relaxed);
+        (errno != 0).then(|| Error::from_errno(errno))
+    }
+
+    /// Takes note of a rewritten L2T entry.
+    pub(super) fn path_changed(self: &Arc<Self>, frames_lost: bool) {
+        if frames_lost {
+            self.requests.retransmit.raise();
+        }
+        self.requests.review_path.raise();
+        self.wake_control();
+    }
+
+    /// Returns whether an ICMP message can be quoting a segment with this sequence number.
+    pub(super) fn is_in_flight(&self, sequence: u32) -> bool {
+        self.stream.try_with(|tcp, _| tcp.is_in_flight(sequence)) == Some(true)
+    }
+}
+
+impl Worker<CLOSE_TIMER> for Connection {
+    fn job(&self) -> &Job<Self, CLOSE_TIMER> {
+        &self.close_timer
+    }
+
+    fn run(this: Arc<Self>) {
+        this.fail(ETIMEDOUT);
+    }
+}
+
+/// A connection. Dropping it closes nothing, and after TID_RELEASE its requests do nothing.
+///
+/// Everything here may be called in any context, and nothing sleeps.
+#[derive(Clone)]
+pub struct Tid(pub(super) Arc<Connection>);
+
+impl Tid {
+    /// Returns the number that the trace and debugfs show.
+    pub fn id(&self) -> u32 {
+        self.0.id
+    }
+
+    /// Returns the local address. An IPv4 one is never mapped into IPv6.
+    pub fn local(&self) -> SocketAddr {
+        scoped(self.0.tuple.local, self.0.l2t.link.ifindex)
+    }
+
+    /// Returns the peer's address.
+    pub fn peer(&self) -> SocketAddr {
+        scoped(self.0.tuple.peer, self.0.l2t.link.ifindex)
+    }
+
+    /// CLOSE_CON_REQ: sends a FIN after every record so far.
+    pub fn close_con(&self) {
+        let connection = &self.0;
+        if connection.requests.close.raise() {
+            connection.stats.cpl(Opcode::CloseConReq, connection.id);
+            let limit = Delta::from_millis(CLOSE_TIMEOUT_MS);
+            connection.close_timer.schedule_after(connection, limit);
+            connection.wake_control();
+        }
+    }
+
+    /// ABORT_REQ: resets the connection, or withdraws the connect. No new data call starts.
+    pub fn abort(&self) {
+        if self.0.requests.abort.raise() {
+            self.0.stats.cpl(Opcode::AbortReq, self.0.id);
+            self.0.wake_control();
+        }
+    }
+}

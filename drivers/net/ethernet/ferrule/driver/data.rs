@@ -1,0 +1,296 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The data path. All of it runs under the socket's lock, inline where it can.
+
+use super::{
+    client::{
+        Deferred,
+        Endpoint, //
+    },
+    connection::{
+        Connection,
+        Tid,
+        DATA, //
+    },
+};
+use crate::{
+    abstractions::{
+        staging::{
+            Full,
+            Record,
+            Staging,
+            GSO_PAYLOAD, //
+        },
+        stream::{
+            Events,
+            Stream, //
+        },
+        tcp::Tcp, //
+    },
+    protocol::{
+        cpl::Opcode,
+        limits::MEMORY_RETRY_MS, //
+    },
+};
+use kernel::{
+    prelude::*,
+    sync::Arc,
+    time::Delta, //
+};
+use rdma_support::work::{
+    Job,
+    Worker, //
+};
+
+/// What the socket's lock guards.
+pub(super) struct DataPath {
+    /// Who gets the data calls, from establishment to the end.
+    pub(super) client: Option<(Tid, Arc<dyn Endpoint>)>,
+    pub(super) sender: Sender,
+    /// The client has left bytes, and not yet asked for them again.
+    stalled: bool,
+}
+
+pub(super) struct Sender {
+    /// Whether records are taken.
+    pub(super) open: bool,
+    pub(super) staging: Staging,
+}
+
+impl DataPath {
+    pub(super) fn new() -> Self {
+        Self {
+            client: None,
+            sender: Sender {
+                open: false,
+                staging: Staging::new(),
+            },
+            stalled: false,
+        }
+    }
+}
+
+/// TX_DATA: a batch of records, which TCP gets together.
+pub struct TxData<'a> {
+    tcp: &'a mut Tcp,
+    staging: &'a mut Staging,
+    mss: usize,
+    written: usize,
+    /// A record has been refused.
+    full: bool,
+}
+
+impl TxData<'_> {
+    /// Returns the payload of a full segment. It follows the path's MTU.
+    #[inline]
+    pub fn mss(&self) -> usize {
+        self.mss
+    }
+
+    /// Appends a record of up to 64 KiB. If `build` fails, what it wrote is taken back.
+    ///
+    /// After [`Full`], stop and wait for [`Endpoint::tx_ready`].
+    #[inline]
+    pub fn record<E: From<Full>>(
+        &mut self,
+        build: impl FnOnce(&mut Record<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if self.staging.bytes() + self.mss > GSO_PAYLOAD || self.full {
+            self.staging.flush(self.tcp);
+            self.full = self.staging.bytes() != 0;
+            if self.full {
+                return Err(Full.into());
+            }
+        }
+        let before = self.staging.bytes();
+        let (result, full) = self.staging.append(self.tcp, build);
+        self.full = full;
+        self.written += self.staging.bytes() - before;
+        result
+    }
+}
+
+impl Connection {
+    #[inline]
+    fn can_send(&self, tcp: &Tcp, sender: &Sender) -> bool {
+        sender.open && !self.requests.abort.is_raised() && tcp.can_send()
+    }
+
+    /// Lets `fill` write a batch, and sends it.
+    #[inline]
+    fn send<R>(
+        self: &Arc<Self>,
+        tcp: &mut Tcp,
+        staging: &mut Staging,
+        fill: impl FnOnce(&mut TxData<'_>) -> R,
+    ) -> R {
+        let mut batch = TxData {
+            mss: tcp.mss(),
+            written: 0,
+            full: staging.bytes() != 0,
+            tcp,
+            staging,
+        };
+        let result = fill(&mut batch);
+        let (written, full) = (batch.written, batch.full);
+        self.finish_batch(tcp, staging, written, full);
+        result
+    }
+
+    fn finish_batch(
+        self: &Arc<Self>,
+        tcp: &mut Tcp,
+        staging: &mut Staging,
+        written: usize,
+        full: bool,
+    ) {
+        if written != 0 {
+            self.stats
+                .cpl_with(Opcode::TxData, self.id, format_args!(" {written} bytes"));
+        }
+        staging.flush(tcp);
+        let left = staging.bytes() != 0;
+        // TCP reports room only after it has refused data for want of it.
+        if (full || left) && (!left || tcp.has_room()) {
+            self.requests.send.raise();
+            let starved = left || written == 0;
+            let pause = Delta::from_millis(if starved { MEMORY_RETRY_MS } else { 0 });
+            self.data_job.schedule_after(self, pause);
+        }
+        if !left && self.requests.close.is_raised() {
+            self.wake_control();
+        }
+    }
+
+    #[inline]
+    fn receive(self: &Arc<Self>, tcp: &mut Tcp, data: &mut DataPath) {
+        if self.requests.unstall.take() {
+            data.stalled = false;
+        }
+        let Some((tid, endpoint)) = data.client.as_ref().filter(|_| !data.stalled) else {
+            return;
+        };
+        let unread = tcp.unread();
+        data.stalled = !tcp.receive(|rx| {
+            if !self.requests.abort.is_raised() {
+                let length = rx.remaining();
+                self.stats
+                    .cpl_with(Opcode::RxData, self.id, format_args!(" {length} bytes"));
+                endpoint.rx_data(tid, rx);
+            }
+        });
+        if data.stalled {
+            return;
+        }
+        if tcp.unread() != 0 {
+            // TCP stops for good at urgent data, which no protocol of ours has.
+            self.fail(EPROTO);
+        } else if unread != 0 && tcp.got_fin() {
+            self.wake_control();
+        }
+    }
+
+    /// Gives the client its turn to send, if it is owed one.
+    #[inline]
+    fn offer_room(self: &Arc<Self>, tcp: &mut Tcp, data: &mut DataPath) {
+        let Some((tid, endpoint)) = &data.client else {
+            return;
+        };
+        if self.requests.send.take() && self.can_send(tcp, &data.sender) {
+            self.stats.cpl(Opcode::TxDmaAck, self.id);
+            self.send(tcp, &mut data.sender.staging, |tx| {
+                endpoint.tx_ready(tid, tx)
+            });
+            self.follow_up();
+        }
+    }
+
+    /// Sees to a doorbell that was rung from inside a batch.
+    #[inline]
+    fn follow_up(self: &Arc<Self>) {
+        if self.requests.send.is_raised() {
+            self.data_job.schedule(self);
+        }
+    }
+
+    /// Moves whatever data can be moved.
+    pub(super) fn pump(self: &Arc<Self>, tcp: &mut Tcp, data: &mut DataPath) {
+        self.receive(tcp, data);
+        self.offer_room(tcp, data);
+    }
+}
+
+impl Events for Connection {
+    type Data = DataPath;
+
+    #[inline]
+    fn stream(&self) -> &Stream<DataPath> {
+        &self.stream
+    }
+
+    #[inline]
+    fn data_ready(this: &Arc<Self>, tcp: &mut Tcp, data: &mut DataPath) {
+        this.pump(tcp, data);
+    }
+
+    fn data_deferred(this: &Arc<Self>) {
+        this.data_job.schedule(this);
+    }
+
+    /// TCP may be in the middle of a send of its own, so this cannot be answered inline.
+    fn write_space(this: &Arc<Self>) {
+        this.requests.send.raise();
+        this.data_job.schedule(this);
+    }
+
+    fn state_change(this: &Arc<Self>) {
+        this.wake_control();
+    }
+}
+
+impl Worker<DATA> for Connection {
+    fn job(&self) -> &Job<Self, DATA> {
+        &self.data_job
+    }
+
+    /// If the socket is owned, the control job has it, and pumps when it lets go.
+    fn run(this: Arc<Self>) {
+        this.stream.try_with(|tcp, data| this.pump(tcp, data));
+    }
+}
+
+impl Tid {
+    /// TX_DATA: runs `fill` now, with softirqs off and the socket locked, and sends what it wrote.
+    ///
+    /// It spins for the socket, so the caller must hold no lock that the endpoint's data calls
+    /// take. With interrupts off, or from inside a data call, it is [`Deferred`].
+    #[inline]
+    pub fn tx_data<R>(&self, fill: impl FnOnce(&mut TxData<'_>) -> R) -> Result<R, Deferred> {
+        let connection = &self.0;
+        let sent = connection.stream.try_with(|tcp, data| {
+            if !connection.can_send(tcp, &data.sender) {
+                connection.requests.send.raise();
+                return Err(Deferred);
+            }
+            let result = connection.send(tcp, &mut data.sender.staging, fill);
+            connection.follow_up();
+            Ok(result)
+        });
+        sent.unwrap_or_else(|| {
+            connection.requests.send.raise();
+            // Work on this very socket looks at the request before it ends.
+            if !connection.stream.is_entered() {
+                connection.data_job.schedule(connection);
+            }
+            Err(Deferred)
+        })
+    }
+
+    /// RX_DATA_ACK: has the bytes that [`Endpoint::rx_data`] left offered again, though not inline.
+    pub fn rx_data_ack(&self) {
+        if self.0.requests.unstall.raise() {
+            self.0.stats.cpl(Opcode::RxDataAck, self.0.id);
+        }
+        self.0.data_job.schedule(&self.0);
+    }
+}

@@ -1,0 +1,34 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The adapter, in safe Rust.
+//!
+//! Lock order, outermost first:
+//!
+//! 1. the L2 table, the time-wait queue, a listener's sockets
+//! 2. RTNL, then the port's attachment
+//! 3. a tracked path, then an L2T entry's users
+//! 4. the id tables; the port table's writers
+//! 5. a socket's lock, then the client's own locks
+//! 6. the spinlocks of the port table and of an L2T entry
+//!
+//! No lock is held while a control message is delivered.
+
+#![forbid(unsafe_code)]
+
+pub(crate) mod adapter;
+pub(crate) mod client;
+pub(crate) mod connection;
+mod control;
+pub(crate) mod data;
+mod demux;
+mod engine;
+mod ids;
+mod l2t;
+pub(crate) mod listener;
+mod open;
+mod port;
+mod ports;
+pub(crate) mod registry;
+pub(crate) mod stats;
+mod tables;
+mod time_wait;

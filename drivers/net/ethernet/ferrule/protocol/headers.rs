@@ -1,0 +1,296 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the demux reads of a packet: just enough to tell whose it is.
+//!
+//! Whichever stack gets the packet validates it in full.
+
+use core::net::{
+    IpAddr,
+    Ipv6Addr,
+    SocketAddr, //
+};
+
+const HOP_BY_HOP: u8 = 0;
+const ICMP: u8 = 1;
+const TCP: u8 = 6;
+const ROUTING: u8 = 43;
+const FRAGMENT: u8 = 44;
+const ICMP6: u8 = 58;
+const DESTINATION_OPTIONS: u8 = 60;
+
+const IPV4_HEADER: usize = 20;
+const IPV6_HEADER: usize = 40;
+const TCP_HEADER: usize = 20;
+const ICMP_HEADER: usize = 8;
+const ICMP6_REDIRECT_HEADER: usize = 40;
+const REDIRECTED_HEADER_OPTION: u8 = 4;
+
+/// How many extension headers, or neighbour discovery options, are stepped over.
+const MAX_CHAIN: usize = 8;
+
+/// The bytes of a packet, from its IP header on.
+pub(crate) trait Packet {
+    /// Returns the number of bytes.
+    fn size(&self) -> usize;
+
+    /// Copies out `N` bytes, if all of them exist.
+    fn read<const N: usize>(&self, offset: usize) -> Option<[u8; N]>;
+}
+
+impl Packet for [u8] {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn read<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
+        self.get(offset..)?.first_chunk().copied()
+    }
+}
+
+/// A connection, as this host sees it. The addresses have no scope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tuple {
+    pub(crate) local: SocketAddr,
+    pub(crate) peer: SocketAddr,
+}
+
+/// A [`Tuple`] as a hash table's key.
+pub(crate) type TupleKey = [u32; 9];
+
+impl Tuple {
+    /// Returns the connection as the peer sees it.
+    pub(crate) fn reversed(&self) -> Self {
+        Self {
+            local: self.peer,
+            peer: self.local,
+        }
+    }
+
+    /// Returns the key.
+    #[inline]
+    pub(crate) fn key(&self) -> TupleKey {
+        let words = |address: IpAddr| {
+            let bits = widen(address).to_bits();
+            [96, 64, 32, 0].map(|shift| (bits >> shift) as u32)
+        };
+        let ([a, b, c, d], [e, f, g, h]) = (words(self.local.ip()), words(self.peer.ip()));
+        let ports = (u32::from(self.local.port()) << 16) | u32::from(self.peer.port());
+        [a, b, c, d, e, f, g, h, ports]
+    }
+
+    /// Returns the most payload that a segment without options can have on a path.
+    pub(crate) fn mss(&self, mtu: u32) -> u16 {
+        let ip = if self.local.is_ipv4() {
+            IPV4_HEADER
+        } else {
+            IPV6_HEADER
+        };
+        mtu.saturating_sub((ip + TCP_HEADER) as u32)
+            .try_into()
+            .unwrap_or(u16::MAX)
+    }
+}
+
+fn widen(address: IpAddr) -> Ipv6Addr {
+    match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped(),
+        IpAddr::V6(v6) => v6,
+    }
+}
+
+/// Returns whether an address means something only on one link.
+pub(crate) fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local())
+}
+
+/// What an ICMP message says of the segment that it quotes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Complaint {
+    /// It was larger than this MTU.
+    TooBig(u32),
+    /// It should have gone to another next hop.
+    Redirect,
+    /// It could not be delivered.
+    Undeliverable,
+}
+
+/// An ICMP message about a segment that this host may have sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Icmp {
+    pub(crate) complaint: Complaint,
+    pub(crate) tuple: Tuple,
+    pub(crate) sequence: u32,
+}
+
+/// A packet that may concern the engine, as its receiver sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arrival {
+    /// A TCP segment, or the first IPv6 fragment of one.
+    Segment(Tuple),
+    /// A later IPv6 fragment of a segment for this address. Nothing in it names a connection.
+    LaterFragment(IpAddr),
+    /// An ICMP message whose checksum is right.
+    Icmp(Icmp),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Piece {
+    Whole,
+    First,
+    Later,
+}
+
+struct Ip {
+    source: IpAddr,
+    destination: IpAddr,
+    protocol: u8,
+    payload: usize,
+    piece: Piece,
+}
+
+impl Ip {
+    #[inline]
+    fn parse(packet: &(impl Packet + ?Sized), start: usize) -> Option<Self> {
+        let v4: [u8; IPV4_HEADER] = packet.read(start)?;
+        match v4[0] >> 4 {
+            4 => {
+                let length = usize::from(v4[0] & 0xf) * 4;
+                let fragment = u16::from_be_bytes([v4[6], v4[7]]);
+                (length >= IPV4_HEADER).then_some(Self {
+                    source: [v4[12], v4[13], v4[14], v4[15]].into(),
+                    destination: [v4[16], v4[17], v4[18], v4[19]].into(),
+                    protocol: v4[9],
+                    payload: start.checked_add(length)?,
+                    piece: match (fragment & 0x1fff, fragment & 0x2000) {
+                        (0, 0) => Piece::Whole,
+                        (0, _) => Piece::First,
+                        _ => Piece::Later,
+                    },
+                })
+            }
+            6 => Self::parse_v6(packet, start, v4[6]),
+            _ => None,
+        }
+    }
+
+    fn parse_v6(packet: &(impl Packet + ?Sized), start: usize, protocol: u8) -> Option<Self> {
+        let address = |offset| {
+            let address = Ipv6Addr::from(packet.read::<16>(start.checked_add(offset)?)?);
+            // It would pass for an IPv4 connection's.
+            address.to_ipv4_mapped().is_none().then_some(address.into())
+        };
+        let mut ip = Self {
+            source: address(8)?,
+            destination: address(24)?,
+            protocol,
+            payload: start.checked_add(IPV6_HEADER)?,
+            piece: Piece::Whole,
+        };
+        for _ in 0..=MAX_CHAIN {
+            let is_extension = matches!(
+                ip.protocol,
+                HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS
+            );
+            if !is_extension || ip.piece == Piece::Later {
+                return Some(ip);
+            }
+            let [next, mut units, high, low] = packet.read(ip.payload)?;
+            if ip.protocol == FRAGMENT {
+                units = 0;
+                ip.piece = match u16::from_be_bytes([high, low]) >> 3 {
+                    0 => Piece::First,
+                    _ => Piece::Later,
+                };
+            }
+            ip.protocol = next;
+            ip.payload = ip.payload.checked_add((usize::from(units) + 1) * 8)?;
+        }
+        None
+    }
+
+    /// Returns the receiver's tuple and the sequence number. An ICMP quote holds no more.
+    #[inline]
+    fn tcp(&self, packet: &(impl Packet + ?Sized)) -> Option<(Tuple, u32)> {
+        if self.protocol != TCP || self.piece == Piece::Later {
+            return None;
+        }
+        let [s0, s1, d0, d1, sequence @ ..] = packet.read::<8>(self.payload)?;
+        let tuple = Tuple {
+            local: SocketAddr::new(self.destination, u16::from_be_bytes([d0, d1])),
+            peer: SocketAddr::new(self.source, u16::from_be_bytes([s0, s1])),
+        };
+        Some((tuple, u32::from_be_bytes(sequence)))
+    }
+
+    fn icmp(&self, packet: &(impl Packet + ?Sized)) -> Option<Icmp> {
+        let [kind, code, _, _, a, b, c, d] = packet.read(self.payload)?;
+        let complaint = match (self.source, self.protocol, kind, code) {
+            (IpAddr::V4(_), ICMP, 3, 4) => Complaint::TooBig(u16::from_be_bytes([c, d]).into()),
+            (IpAddr::V6(_), ICMP6, 2, _) => Complaint::TooBig(u32::from_be_bytes([a, b, c, d])),
+            (IpAddr::V4(_), ICMP, 5, _) | (IpAddr::V6(_), ICMP6, 137, _) => Complaint::Redirect,
+            (IpAddr::V4(_), ICMP, 3 | 11 | 12, _) | (IpAddr::V6(_), ICMP6, 1 | 3 | 4, _) => {
+                Complaint::Undeliverable
+            }
+            _ => return None,
+        };
+        let quote = match (self.protocol, complaint) {
+            (ICMP6, Complaint::Redirect) => redirected_header(packet, self.payload)?,
+            _ => self.payload.checked_add(ICMP_HEADER)?,
+        };
+        let (tuple, sequence) = Self::parse(packet, quote)?.tcp(packet)?;
+        let tuple = tuple.reversed();
+        (tuple.local.ip() == self.destination && self.checksum_is_right(packet)?).then_some(Icmp {
+            complaint,
+            tuple,
+            sequence,
+        })
+    }
+
+    fn checksum_is_right(&self, packet: &(impl Packet + ?Sized)) -> Option<bool> {
+        let length = u16::try_from(packet.size().checked_sub(self.payload)?).ok()?;
+        let mut sum = 0u64;
+        if let (IpAddr::V6(source), IpAddr::V6(destination)) = (self.source, self.destination) {
+            let words = source.segments().into_iter().chain(destination.segments());
+            sum = words.chain([length, ICMP6.into()]).map(u64::from).sum();
+        }
+        for offset in (self.payload..packet.size()).step_by(2) {
+            let last = || packet.read(offset).map(|[byte]| [byte, 0]);
+            sum += u64::from(u16::from_be_bytes(packet.read(offset).or_else(last)?));
+        }
+        // The one's complement sum is all ones just when the plain sum is a multiple of that.
+        Some(sum % 0xffff == 0)
+    }
+}
+
+/// Finds the quoted packet among the options of the ICMPv6 redirect at `start`.
+fn redirected_header(packet: &(impl Packet + ?Sized), start: usize) -> Option<usize> {
+    let mut option = start.checked_add(ICMP6_REDIRECT_HEADER)?;
+    for _ in 0..MAX_CHAIN {
+        match packet.read(option)? {
+            [_, 0] => return None,
+            [REDIRECTED_HEADER_OPTION, _] => return option.checked_add(8),
+            [_, units] => option = option.checked_add(usize::from(units) * 8)?,
+        }
+    }
+    None
+}
+
+/// Returns the receiver's tuple of a TCP segment that is not a fragment.
+#[inline]
+pub(crate) fn segment(packet: &(impl Packet + ?Sized)) -> Option<Tuple> {
+    let ip = Ip::parse(packet, 0).filter(|ip| ip.piece == Piece::Whole)?;
+    ip.tcp(packet).map(|(tuple, _)| tuple)
+}
+
+/// Reads a packet at local input, where IPv4 is reassembled already and IPv6 is not yet.
+#[inline]
+pub(crate) fn arrival(packet: &(impl Packet + ?Sized)) -> Option<Arrival> {
+    let ip = Ip::parse(packet, 0)?;
+    match (ip.protocol, ip.piece) {
+        (_, Piece::First | Piece::Later) if ip.source.is_ipv4() => None,
+        (TCP, Piece::Later) => Some(Arrival::LaterFragment(ip.destination)),
+        (TCP, _) => ip.tcp(packet).map(|(tuple, _)| Arrival::Segment(tuple)),
+        (ICMP | ICMP6, Piece::Whole) => ip.icmp(packet).map(Arrival::Icmp),
+        _ => None,
+    }
+}

@@ -1,0 +1,31 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The bounds on one adapter.
+
+/// Connections, pending ones included.
+pub(crate) const MAX_CONNECTIONS: usize = 65536;
+
+/// Listeners.
+pub(crate) const MAX_LISTENERS: usize = 4096;
+
+/// The least room that a listener has for handshakes, so that a burst loses no SYN.
+pub(crate) const MIN_BACKLOG: u32 = 256;
+
+/// The most half-open connections of a listener, and the most that wait for PASS_ACCEPT_REQ.
+/// Further SYNs get cookies, which cost no memory.
+pub(crate) const MAX_BACKLOG: u32 = 1024;
+
+/// Tuples in TIME-WAIT.
+pub(crate) const MAX_TIME_WAIT: usize = 4096;
+
+/// How long a tuple in TIME-WAIT keeps its port: TCP's 60 s, and its timer's slack.
+pub(crate) const TIME_WAIT_MS: u64 = 64_000;
+
+/// How long a graceful close may take before it becomes an abort.
+pub(crate) const CLOSE_TIMEOUT_MS: i64 = 60_000;
+
+/// The pause before another try at something that found no memory.
+pub(crate) const MEMORY_RETRY_MS: i64 = 10;
+
+/// How many of the host's free ports a connect tries.
+pub(crate) const AUTO_PORT_TRIES: usize = 8;

@@ -1,0 +1,11 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Formats and decisions that need no kernel. These files also build on the host.
+
+#![forbid(unsafe_code)]
+
+pub(crate) mod cpl;
+pub(crate) mod headers;
+pub(crate) mod lifecycle;
+pub(crate) mod limits;
+pub(crate) mod rtnetlink;

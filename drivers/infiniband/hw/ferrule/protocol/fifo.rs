@@ -1,0 +1,55 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A queue in storage that was allocated beforehand.
+
+use core::ops::DerefMut;
+
+/// A first-in, first-out queue as long as the slice behind `S`.
+pub(crate) struct Fifo<S> {
+    slots: S,
+    head: usize,
+    len: usize,
+}
+
+impl<T: Copy, S: DerefMut<Target = [T]>> Fifo<S> {
+    pub(crate) fn new(slots: S) -> Self {
+        Self {
+            slots,
+            head: 0,
+            len: 0,
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.len == self.slots.len()
+    }
+
+    fn index(&self, position: usize) -> usize {
+        let index = self.head + position;
+        index.checked_sub(self.slots.len()).unwrap_or(index)
+    }
+
+    /// Appends `item`, or returns `None` if the queue is full.
+    #[must_use]
+    pub(crate) fn push(&mut self, item: T) -> Option<()> {
+        let index = (!self.is_full()).then(|| self.index(self.len))?;
+        *self.slots.get_mut(index)? = item;
+        self.len += 1;
+        Some(())
+    }
+
+    pub(crate) fn front(&self) -> Option<T> {
+        self.slots.get(self.head).filter(|_| self.len > 0).copied()
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        let item = self.front()?;
+        self.head = self.index(1);
+        self.len -= 1;
+        Some(item)
+    }
+}

@@ -1,0 +1,331 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! MPA framing: length, padding, markers and CRC (RFC 5044 4).
+
+use crate::protocol::{
+    ddp::{
+        self,
+        RawHeader, //
+    },
+    negotiate::Framing,
+    terminate::Cause, //
+};
+
+const CRC_LEN: usize = 4;
+const MARKER_LEN: usize = 4;
+const MARKER_PERIOD: usize = 512;
+/// RFC 5044 4.5 keeps the ULPDU length within these, whatever the segment size.
+const MIN_ULPDU_LEN: usize = 128;
+const MAX_ULPDU_LEN: usize = 64768;
+
+/// Adds bytes to a CRC-32C, with no inversion before or after.
+pub(crate) type Crc32c = fn(u32, &[u8]) -> u32;
+
+/// The CRC of the FPDU so far, on a connection that may not use one.
+#[derive(Clone, Copy)]
+struct Digest {
+    update: Option<Crc32c>,
+    value: u32,
+}
+
+impl Digest {
+    fn new(update: Option<Crc32c>) -> Self {
+        Self { update, value: !0 }
+    }
+
+    #[inline]
+    fn add(&mut self, bytes: &[u8]) {
+        if let Some(update) = self.update {
+            self.value = update(self.value, bytes);
+        }
+    }
+
+    /// The CRC field: zero if none is used.
+    fn field(&self) -> [u8; CRC_LEN] {
+        self.update.map_or(0, |_| !self.value).to_le_bytes()
+    }
+
+    /// Adds the rest of an FPDU, which ends with its CRC field, and checks that.
+    #[inline]
+    fn verify(mut self, rest: &[u8]) -> Result<(), Cause> {
+        if self.update.is_none() {
+            return Ok(());
+        }
+        let (covered, field) = rest.split_last_chunk().ok_or(Cause::MPA_LENGTH)?;
+        self.add(covered);
+        (self.field() == *field).then_some(()).ok_or(Cause::MPA_CRC)
+    }
+}
+
+fn pad_len(unpadded: usize) -> usize {
+    unpadded.wrapping_neg() % 4
+}
+
+/// The transport has no room for now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Full;
+
+/// One FPDU's worth of the transport's send buffer.
+pub(crate) trait Record {
+    /// The next bytes, at least one and at most `max`. The caller fills them all.
+    fn space(&mut self, max: usize) -> Result<&mut [u8], Full>;
+}
+
+/// The sending half of the framing.
+#[derive(Clone, Copy)]
+pub(crate) struct Framer {
+    crc: Option<Crc32c>,
+    /// Bytes until the next marker, if the peer wants markers.
+    until_marker: Option<usize>,
+}
+
+impl Framer {
+    pub(crate) fn new(framing: Framing, crc32c: Crc32c) -> Self {
+        Self {
+            crc: framing.crc.then_some(crc32c),
+            until_marker: framing.markers.then_some(0),
+        }
+    }
+
+    /// The longest ULPDU whose FPDU fits a TCP segment of `mss` bytes.
+    pub(crate) fn max_ulpdu_len(&self, mss: usize) -> usize {
+        let markers = self
+            .until_marker
+            .map_or(0, |_| MARKER_LEN * mss.div_ceil(MARKER_PERIOD));
+        mss.saturating_sub(ddp::LENGTH_LEN + CRC_LEN + markers + mss % 4)
+            .clamp(MIN_ULPDU_LEN, MAX_ULPDU_LEN)
+    }
+
+    /// Writes one FPDU: `header`, then what `payload` adds. Returns the framer for the next one.
+    #[inline]
+    pub(crate) fn frame<R: Record, E: From<Full>>(
+        self,
+        record: &mut R,
+        header: &RawHeader,
+        payload: impl FnOnce(&mut Body<'_, R>) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let mut body = Body {
+            record,
+            digest: Digest::new(self.crc),
+            until_marker: self.until_marker,
+            len: 0,
+        };
+        body.put(header.bytes())?;
+        payload(&mut body)?;
+        // Markers are four bytes long, so they do not disturb the padding.
+        body.fill(pad_len(body.len), |_, pad| pad.fill(0))?;
+        // A marker just before the CRC field is covered by it.
+        body.mark()?;
+        body.put(&body.digest.field())?;
+        Ok(Self {
+            until_marker: body.until_marker,
+            ..self
+        })
+    }
+}
+
+/// An FPDU that is being written.
+pub(crate) struct Body<'a, R> {
+    record: &'a mut R,
+    digest: Digest,
+    until_marker: Option<usize>,
+    /// Bytes from the length field on.
+    len: usize,
+}
+
+impl<R: Record> Body<'_, R> {
+    /// Inserts a marker if one is due.
+    #[inline]
+    fn mark(&mut self) -> Result<(), Full> {
+        match self.until_marker {
+            Some(0) => self.insert_marker(),
+            _ => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn insert_marker(&mut self) -> Result<(), Full> {
+        let pointer = self.len;
+        self.until_marker = Some(MARKER_PERIOD);
+        // CAST: `MAX_ULPDU_LEN` leaves room for the markers in 16 bits.
+        self.put(&(pointer as u32).to_be_bytes())?;
+        if pointer == 0 {
+            // This marker precedes the length field, from which the others count.
+            self.len = 0;
+        }
+        Ok(())
+    }
+
+    /// Appends `len` bytes. `source` fills each piece, given the count of those before it.
+    ///
+    /// The CRC is taken from the copy, so it is right even if the source changes meanwhile.
+    #[inline]
+    pub(crate) fn fill(
+        &mut self,
+        len: usize,
+        mut source: impl FnMut(usize, &mut [u8]),
+    ) -> Result<(), Full> {
+        let mut done = 0;
+        while done < len {
+            self.mark()?;
+            let max = (len - done).min(self.until_marker.unwrap_or(usize::MAX));
+            let piece = self.record.space(max)?;
+            source(done, piece);
+            self.digest.add(piece);
+            done += piece.len();
+            self.len += piece.len();
+            if let Some(left) = &mut self.until_marker {
+                *left = left.saturating_sub(piece.len());
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn put(&mut self, bytes: &[u8]) -> Result<(), Full> {
+        self.fill(bytes.len(), |done, piece| {
+            if let Some(from) = bytes.get(done..done + piece.len()) {
+                piece.copy_from_slice(from);
+            }
+        })
+    }
+}
+
+/// Takes the segments that a [`Deframer`] finds.
+pub(crate) trait Consumer {
+    type Error: From<Cause>;
+
+    /// A segment starts.
+    fn begin(&mut self, header: &[u8], payload_len: usize) -> Result<(), Self::Error>;
+    /// The next piece of its payload, never empty.
+    fn place(&mut self, piece: &[u8]) -> Result<(), Self::Error>;
+    /// The segment is whole and its CRC is right.
+    fn end(&mut self) -> Result<(), Self::Error>;
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Header,
+    Payload { left: usize, pad: usize },
+    Trailer { len: usize },
+}
+
+/// The receiving half of the framing. It buffers headers and trailers, and never payload.
+///
+/// An FPDU that arrives in one piece has its CRC checked first. One that is split is placed as it
+/// comes, as DDP allows, and takes effect only once its CRC is known to be right.
+pub(crate) struct Deframer {
+    crc: Option<Crc32c>,
+    digest: Digest,
+    stage: Stage,
+    header: RawHeader,
+    trailer: RawHeader,
+}
+
+/// Moves bytes from the front of `input` to `buffer` until that holds `len`, and says if it does.
+fn collect(buffer: &mut RawHeader, len: usize, input: &mut &[u8]) -> bool {
+    buffer.push(split_off(input, len.saturating_sub(buffer.bytes().len())));
+    buffer.bytes().len() >= len
+}
+
+fn split_off<'a>(input: &mut &'a [u8], max: usize) -> &'a [u8] {
+    let (front, rest) = input.split_at_checked(max).unwrap_or((input, &[]));
+    *input = rest;
+    front
+}
+
+impl Deframer {
+    pub(crate) fn new(framing: Framing, crc32c: Crc32c) -> Self {
+        let crc = framing.crc.then_some(crc32c);
+        Self {
+            crc,
+            digest: Digest::new(crc),
+            stage: Stage::Header,
+            header: RawHeader::EMPTY,
+            trailer: RawHeader::EMPTY,
+        }
+    }
+
+    /// After an error of the consumer's, the header of the segment that it refused.
+    pub(crate) fn culprit(&self) -> RawHeader {
+        self.header
+    }
+
+    /// Takes the next bytes of the stream. An error ends the stream.
+    pub(crate) fn feed<C: Consumer>(
+        &mut self,
+        mut input: &[u8],
+        to: &mut C,
+    ) -> Result<(), C::Error> {
+        while !input.is_empty() {
+            match self.stage {
+                Stage::Header => {
+                    if !self.whole_fpdu(&mut input, to)? {
+                        self.split_header(&mut input, to)?;
+                    }
+                }
+                Stage::Payload { left: 0, pad } => {
+                    self.stage = Stage::Trailer { len: pad + CRC_LEN }
+                }
+                Stage::Payload { left, pad } => {
+                    let piece = split_off(&mut input, left);
+                    self.digest.add(piece);
+                    to.place(piece)?;
+                    let left = left - piece.len();
+                    self.stage = Stage::Payload { left, pad };
+                }
+                Stage::Trailer { len } => {
+                    if collect(&mut self.trailer, len, &mut input) {
+                        self.digest.verify(self.trailer.bytes())?;
+                        to.end()?;
+                        self.header.clear();
+                        self.trailer.clear();
+                        self.stage = Stage::Header;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Handles the FPDU at the front of `input` in place, if all of it is there.
+    fn whole_fpdu<C: Consumer>(&mut self, input: &mut &[u8], to: &mut C) -> Result<bool, C::Error> {
+        let (Some(prefix), []) = (input.first_chunk(), self.header.bytes()) else {
+            return Ok(false);
+        };
+        let (header_len, payload_len) = ddp::lengths(*prefix)?;
+        let len = header_len + payload_len + pad_len(payload_len) + CRC_LEN;
+        if input.len() < len {
+            return Ok(false);
+        }
+        let mut fpdu = split_off(input, len);
+        Digest::new(self.crc).verify(fpdu)?;
+        let header = split_off(&mut fpdu, header_len);
+        let payload = split_off(&mut fpdu, payload_len);
+        to.begin(header, payload_len)
+            .and_then(|()| match payload {
+                [] => Ok(()),
+                _ => to.place(payload),
+            })
+            .and_then(|()| to.end())
+            .inspect_err(|_| self.header.push(header))?;
+        Ok(true)
+    }
+
+    fn split_header<C: Consumer>(&mut self, input: &mut &[u8], to: &mut C) -> Result<(), C::Error> {
+        collect(&mut self.header, ddp::PREFIX_LEN, input);
+        let Some(prefix) = self.header.bytes().first_chunk() else {
+            return Ok(());
+        };
+        let (header_len, left) = ddp::lengths(*prefix)?;
+        if collect(&mut self.header, header_len, input) {
+            self.digest = Digest::new(self.crc);
+            self.digest.add(self.header.bytes());
+            to.begin(self.header.bytes(), left)?;
+            // Every header is a whole number of words, so the payload alone sets the padding.
+            let pad = pad_len(left);
+            self.stage = Stage::Payload { left, pad };
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,304 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An RDMAP stream: the data path of one connected queue pair.
+//!
+//! A stream holds no reference to memory. Each piece of each segment is checked against its STag
+//! when it is copied, so invalidation and deregistration take effect at once. Nothing is
+//! allocated after [`Stream::new`].
+
+mod receive;
+mod send;
+
+use core::ops::DerefMut;
+
+use crate::protocol::{
+    ddp::{
+        Place,
+        Read,
+        FIRST_MSN, //
+    },
+    fifo::Fifo,
+    fpdu::{
+        Crc32c,
+        Deframer,
+        Framer,
+        Full, //
+    },
+    grant::{
+        Access,
+        Denied,
+        Extent,
+        Invalidator, //
+    },
+    negotiate::{
+        Agreement,
+        Role,
+        Rtr, //
+    },
+    terminate::{
+        Cause,
+        Terminate, //
+    },
+    work::{
+        Completion,
+        Opcode,
+        Receive,
+        SendRequest,
+        Status, //
+    }, //
+};
+
+pub(crate) use send::{
+    Fpdu,
+    Progress, //
+};
+
+/// Requests that may run ahead of unanswered Reads. Their completions have to wait in line.
+const RUN_AHEAD: usize = 16;
+
+/// Memory to which an access has been granted. Offsets count from its first byte.
+pub(crate) trait Window {
+    fn read(&self, offset: usize, to: &mut [u8]);
+    fn write(&self, offset: usize, from: &[u8]);
+}
+
+/// The registered memory of the queue pair's protection domain.
+pub(crate) trait Memory {
+    /// Checks an access to `len` bytes at `place`, and keeps it valid while `then` runs.
+    fn access<T>(
+        &self,
+        place: Place,
+        len: usize,
+        access: Access,
+        then: impl FnOnce(&dyn Window) -> T,
+    ) -> Result<T, Denied>;
+    fn register(&self, extent: Extent) -> Result<(), Denied>;
+    fn invalidate(&self, stag: u32, by: Invalidator) -> Result<(), Denied>;
+}
+
+/// A completion queue was full.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Overflow;
+
+/// The queues of the queue pair around a stream.
+pub(crate) trait Queues {
+    fn next_send(&mut self) -> Option<SendRequest>;
+    fn next_receive(&mut self) -> Option<Receive>;
+    fn complete(&mut self, completion: &Completion) -> Result<(), Overflow>;
+}
+
+/// Provides a stream's two queues.
+pub(crate) trait Storage {
+    type Slots<T>: DerefMut<Target = [T]>;
+
+    fn slots<T: Clone + Default>(count: usize) -> Option<Self::Slots<T>>;
+}
+
+/// Why an FPDU was not sent.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Unsent {
+    Full,
+    Denied(Denied),
+}
+
+impl From<Full> for Unsent {
+    fn from(_: Full) -> Self {
+        Self::Full
+    }
+}
+
+/// The transport's send side.
+pub(crate) trait Wire {
+    /// The payload bytes in a TCP segment.
+    fn mss(&self) -> usize;
+    /// Calls [`Fpdu::emit`] on a new record, and keeps that only if it succeeds.
+    fn send(&mut self, fpdu: &Fpdu<'_>, memory: &impl Memory) -> Result<Framer, Unsent>;
+}
+
+/// What ends a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    /// We refuse what the peer sent.
+    Refused(Cause),
+    /// A work request of our own consumer's is wrong.
+    BadRequest,
+    /// A completion was lost.
+    Overflow,
+    /// The peer sent a Terminate.
+    Terminated(Cause),
+}
+
+impl From<Cause> for Fault {
+    fn from(cause: Cause) -> Self {
+        Self::Refused(cause)
+    }
+}
+
+impl From<Overflow> for Fault {
+    fn from(_: Overflow) -> Self {
+        Self::Overflow
+    }
+}
+
+/// A request that has been sent, and is a Read or has to complete after one.
+#[derive(Clone, Copy, Default)]
+struct Issued {
+    completion: Completion,
+    signalled: bool,
+    /// It is the RTR message, of which the consumer knows nothing.
+    internal: bool,
+    /// For a Read: where the response goes, and whether to invalidate that afterwards.
+    sink: Place,
+    invalidate: bool,
+}
+
+/// The state that the two directions share.
+struct Ledger<S: Storage> {
+    /// Oldest first. The front is always a Read.
+    issued: Fifo<S::Slots<Issued>>,
+    /// How many of `issued` are Reads.
+    reads: u16,
+    /// The peer's Reads that we have yet to answer.
+    asked: Fifo<S::Slots<Read>>,
+    /// A responder sends nothing until the initiator has.
+    held: bool,
+    /// How the requests in progress end, if the stream ends now.
+    read_status: Status,
+    send_status: Status,
+    receive_status: Status,
+}
+
+/// One connection's data path.
+pub(crate) struct Stream<S: Storage> {
+    ledger: Ledger<S>,
+    sender: send::Sender,
+    deframer: Deframer,
+    receiver: receive::Receiver,
+    /// Whether the deframer's last header is what ended the stream.
+    refused_segment: bool,
+}
+
+impl<S: Storage> Stream<S> {
+    /// Returns `None` if there is no memory.
+    pub(crate) fn new(terms: &Agreement, crc32c: Crc32c) -> Option<Self> {
+        let (ird, ord) = (terms.depths.ird, terms.depths.ord);
+        let issued = match usize::from(ord) {
+            0 => 0,
+            reads => reads + RUN_AHEAD,
+        };
+        let (held, rtr_to_send, empty_send_due) = match terms.role {
+            Role::Initiator(rtr) => (false, rtr, false),
+            Role::Responder(rtr) => (true, None, rtr == Some(Rtr::Send)),
+        };
+        Some(Self {
+            ledger: Ledger {
+                issued: Fifo::new(S::slots(issued)?),
+                reads: 0,
+                asked: Fifo::new(S::slots(usize::from(ird))?),
+                held,
+                read_status: Status::Flushed,
+                send_status: Status::Flushed,
+                receive_status: Status::Flushed,
+            },
+            sender: send::Sender::new(Framer::new(terms.framing, crc32c), ord, rtr_to_send),
+            deframer: Deframer::new(terms.framing, crc32c),
+            receiver: receive::Receiver::new(terms.framing.crc, empty_send_due),
+            refused_segment: false,
+        })
+    }
+
+    /// Sends what is ready. After an error only [`Self::terminate`] and [`Self::flush`] are left.
+    pub(crate) fn transmit(
+        &mut self,
+        queues: &mut impl Queues,
+        memory: &impl Memory,
+        wire: &mut impl Wire,
+    ) -> Result<Progress, Fault> {
+        self.sender.transmit(&mut self.ledger, queues, memory, wire)
+    }
+
+    /// Takes the next bytes from the peer. An error is as final as one of [`Self::transmit`].
+    pub(crate) fn receive(
+        &mut self,
+        queues: &mut impl Queues,
+        memory: &impl Memory,
+        bytes: &[u8],
+    ) -> Result<(), Fault> {
+        let mut placer = self.receiver.placer(&mut self.ledger, queues, memory);
+        let result = self.deframer.feed(bytes, &mut placer);
+        self.refused_segment = result.is_err();
+        result
+    }
+
+    /// Whether what has been received calls for a [`Self::transmit`], doorbell or not.
+    pub(crate) fn wants_to_send(&self) -> bool {
+        !self.ledger.held && self.sender.has_work(&self.ledger)
+    }
+
+    /// Whether a responder still waits for the initiator's first FPDU.
+    pub(crate) fn is_held(&self) -> bool {
+        self.ledger.held
+    }
+
+    /// Lets a responder send although the initiator has not.
+    pub(crate) fn release(&mut self) {
+        self.ledger.held = false;
+    }
+
+    /// Whether closing now would leave the peer with part of a message.
+    pub(crate) fn is_mid_message(&self) -> bool {
+        self.sender.is_mid_message()
+    }
+
+    /// The Terminate that tells the peer of `fault`, unless the peer told us.
+    pub(crate) fn terminate(&self, fault: Fault) -> Option<Terminate> {
+        let (cause, quote) = match fault {
+            Fault::Terminated(_) => return None,
+            Fault::BadRequest | Fault::Overflow => (Cause::LOCAL, false),
+            // A header that MPA does not vouch for is not worth quoting.
+            Fault::Refused(cause @ (Cause::MPA_CRC | Cause::MPA_LENGTH)) => (cause, false),
+            Fault::Refused(cause) => (cause, self.refused_segment),
+        };
+        Some(Terminate {
+            framer: self.sender.framer(),
+            cause,
+            culprit: quote.then(|| self.deframer.culprit()),
+        })
+    }
+
+    /// Ends the stream: the requests that it has taken off the queues complete in error, in order.
+    pub(crate) fn flush(&mut self, queues: &mut impl Queues) {
+        let ledger = &mut self.ledger;
+        // A full completion queue has its own event, and there is nothing left to stop.
+        let mut report = |completion: Completion| {
+            let _ = queues.complete(&completion);
+        };
+        while let Some(issued) = ledger.issued.pop() {
+            let status = core::mem::replace(&mut ledger.read_status, Status::Flushed);
+            if !issued.internal {
+                report(Completion {
+                    status,
+                    ..issued.completion
+                });
+            }
+        }
+        if let Some(request) = self.sender.request() {
+            report(request.completion(ledger.send_status));
+        }
+        if let Some(id) = self.receiver.buffer_id() {
+            report(Completion::new(id, Opcode::Receive, ledger.receive_status));
+        }
+    }
+}
+
+/// Counts the messages of one untagged queue.
+#[derive(Clone, Copy)]
+struct Msn(u32);
+
+impl Msn {
+    const FIRST: Self = Self(FIRST_MSN);
+
+    fn advance(&mut self) {
+        self.0 = self.0.wrapping_add(1);
+    }
+}

@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `ib_core` and `iw_cm`, as a software RDMA device sees them.
+//!
+//! The driver implements [`provider::Provider`]. Each other file holds the C entry points for one
+//! kind of object, which only convert arguments and errors, or a type that the driver needs.
+
+pub(crate) mod cm;
+pub(crate) mod cq;
+mod device;
+pub(crate) mod handle;
+pub(crate) mod link;
+pub(crate) mod memory;
+mod mmap;
+mod mr;
+mod object;
+mod post;
+pub(crate) mod provider;
+pub(crate) mod qp;
+pub(crate) mod ring;
+pub(crate) mod rwlock;
+pub(crate) mod srq;
+
+use crate::protocol::{
+    mpa::RtrSet,
+    negotiate::Policy, //
+};
+use kernel::{
+    prelude::*,
+    time::Delta, //
+};
+
+rdma_support::crate_bindings!();
+
+/// Adds `bytes` to a CRC-32C.
+pub(crate) fn crc32c(crc: u32, bytes: &[u8]) -> u32 {
+    // SAFETY: The pointer and length describe `bytes`.
+    unsafe { bindings::crc32c(crc, bytes.as_ptr().cast(), bytes.len()) }
+}
+
+/// What the module parameters ask of MPA now.
+pub(crate) fn policy() -> Policy {
+    // SAFETY: These read integers, and have no requirements.
+    let (revision, crc, peer_to_peer, rtr) = unsafe {
+        (
+            bindings::mpa_rev(),
+            bindings::mpa_crc(),
+            bindings::mpa_peer_to_peer(),
+            bindings::mpa_rtr(),
+        )
+    };
+    Policy {
+        enhanced: revision == 2,
+        crc,
+        rtr: RtrSet {
+            send: false,
+            write: peer_to_peer && rtr & 1 != 0,
+            read: peer_to_peer && rtr & 2 != 0,
+        },
+    }
+}
+
+/// How long the module parameters let a peer take over each step of set-up and close.
+pub(crate) fn mpa_timeout() -> Delta {
+    // SAFETY: It reads an integer, and has no requirements.
+    Delta::from_millis(unsafe { bindings::mpa_timeout_ms() }.into())
+}
+
+/// The `iw_ferrule_state` tracepoint.
+pub(crate) fn trace_state(device: &CStr, tid: u32, from: &CStr, to: &CStr) {
+    // SAFETY: The pointers are C strings, which the call copies.
+    unsafe {
+        bindings::trace_state(
+            device.as_char_ptr(),
+            tid,
+            from.as_char_ptr(),
+            to.as_char_ptr(),
+        )
+    }
+}

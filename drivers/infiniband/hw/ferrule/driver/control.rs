@@ -1,0 +1,393 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Runs an endpoint's state machine, in task context and under its mutex.
+
+use super::{
+    device::Device,
+    endpoint::Endpoint,
+    listener::Ticket,
+    qp::Qp, //
+};
+use crate::{
+    abstractions::{
+        cm::{
+            CmId,
+            Ends, //
+        },
+        crc32c,
+        handle::QpEvent,
+        mpa_timeout,
+        policy,
+        trace_state, //
+    },
+    protocol::{
+        endpoint::{
+            Effects,
+            Event,
+            Gone,
+            Input,
+            Leave,
+            Notice,
+            State,
+            Wait, //
+        },
+        fpdu::Framer,
+        mpa::{
+            Frame,
+            Kind, //
+        },
+        negotiate::{
+            Agreement,
+            Depths,
+            Framing, //
+        },
+        terminate::{
+            Cause,
+            Terminate, //
+        }, //
+    }, //
+};
+use ferrule::{
+    ActOpenReq,
+    Adapter,
+    Tid, //
+};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::Relaxed,
+        Arc, //
+    },
+    time::Delta, //
+};
+use rdma_support::{
+    pr_info_ratelimited,
+    time::now_ms, //
+};
+
+/// See [`Wait::Grace`].
+const GRACE_MS: i64 = 20;
+/// How long a consumer may take to accept or reject. No initiator waits longer.
+const CONSUMER_MS: i64 = 120_000;
+
+/// What an endpoint holds for its state machine. All of it is let go of before `Closed`.
+struct Holdings {
+    ends: Ends,
+    id: Option<CmId>,
+    qp: Option<Arc<Qp>>,
+    ticket: Option<Ticket>,
+    /// When the timer is due, by [`now_ms`].
+    deadline: Option<u64>,
+}
+
+pub(super) struct Control {
+    state: State,
+    holdings: Holdings,
+}
+
+impl Control {
+    fn new(ends: Ends, ticket: Option<Ticket>) -> Self {
+        Self {
+            state: State::Closed,
+            holdings: Holdings {
+                ends,
+                id: None,
+                qp: None,
+                ticket,
+                deadline: None,
+            },
+        }
+    }
+}
+
+/// One step of the state machine.
+struct Step<'a> {
+    endpoint: &'a Arc<Endpoint>,
+    holdings: &'a mut Holdings,
+    /// There may be something new to send.
+    kick: bool,
+    /// The event for a queue pair that loses its connection in this step.
+    loss: Option<QpEvent>,
+}
+
+impl Endpoint {
+    /// Runs `step` on the state, after the inputs that softirq has left.
+    fn drive<T>(self: &Arc<Self>, step: impl FnOnce(&mut State, &mut Step<'_>) -> T) -> T {
+        let mut control = self.control.lock();
+        let Control { state, holdings } = &mut *control;
+        let mut fx = Step {
+            endpoint: self,
+            holdings,
+            kick: false,
+            loss: None,
+        };
+        let mut traced = state.name();
+        let mut trace = |state: &State| {
+            if state.name() != traced {
+                let tid = self.tid.as_ref().map_or(0, Tid::id);
+                trace_state(&self.device.name, tid, traced, state.name());
+                traced = state.name();
+            }
+        };
+        if let Some(frame) = self.take_frame().as_ref().and_then(|it| it.frame()) {
+            state.handle(Input::Frame(frame), &mut fx);
+            trace(state);
+        }
+        if self.stream_ended.xchg(false, Relaxed) {
+            state.handle(Input::Leave(Leave::Orderly), &mut fx);
+            trace(state);
+        }
+        let result = step(state, &mut fx);
+        trace(state);
+        if matches!(state, State::Closing | State::Closed) {
+            fx.holdings.id = None;
+        }
+        let kick = fx.kick;
+        drop(control);
+        if kick {
+            self.kick();
+        }
+        result
+    }
+
+    pub(super) fn catch_up(self: &Arc<Self>) {
+        self.drive(|_, _| ());
+    }
+
+    pub(super) fn handle(self: &Arc<Self>, input: Input<'_>) {
+        self.drive(|state, fx| {
+            fx.loss = matches!(input, Input::Down(_)).then_some(QpEvent::Fatal);
+            state.handle(input, fx);
+        });
+    }
+
+    /// ACT_ESTABLISH. The mutex makes it wait until the connect has stored the TID.
+    pub(super) fn established(self: &Arc<Self>) {
+        self.drive(|_, fx| fx.kick = true);
+    }
+
+    /// The queue pair ends the connection.
+    pub(super) fn leave(self: &Arc<Self>, how: Leave) {
+        // What was posted before the disconnect gets its chance.
+        self.kick();
+        self.handle(Input::Leave(how));
+    }
+
+    pub(super) fn expire(self: &Arc<Self>) {
+        self.drive(
+            |state, fx| match fx.holdings.deadline.map(|it| it.saturating_sub(now_ms())) {
+                None => {}
+                Some(0) => state.handle(Input::Timeout, fx),
+                // This run was meant for an earlier setting.
+                Some(left) => self
+                    .timer
+                    .schedule_after(self, Delta::from_millis(left as i64)),
+            },
+        );
+    }
+
+    pub(super) fn connect(
+        adapter: &Adapter,
+        request: &ActOpenReq,
+        id: CmId,
+        qp: Arc<Qp>,
+        wish: Depths,
+        private: &[u8],
+    ) -> Result {
+        let (local, peer) = (request.local, request.peer);
+        let endpoint = Self::new(
+            &qp.device,
+            Kind::Reply,
+            Control::new(Ends { local, peer }, None),
+        )?;
+        let client = endpoint.client()?;
+        endpoint.drive(|state, fx| {
+            fx.bind(id, qp)?;
+            let opened = State::connect(&policy(), wish, private, fx)
+                .ok_or(ENOMEM)
+                .and_then(|next| Ok((next, adapter.act_open(request, client)?)));
+            fx.kick = false;
+            let (next, tid) = opened.inspect_err(|_| {
+                fx.release_queue_pair();
+                fx.set_timer(None);
+            })?;
+            fx.holdings.ends.local = tid.local();
+            endpoint.tid.populate(tid);
+            *state = next;
+            Ok(())
+        })
+    }
+
+    /// PASS_ACCEPT_REQ.
+    pub(super) fn incoming(
+        device: &Arc<Device>,
+        tid: &Tid,
+        ticket: Ticket,
+    ) -> Result<Arc<dyn ferrule::Endpoint>> {
+        let (local, peer) = (tid.local(), tid.peer());
+        let endpoint = Self::new(
+            device,
+            Kind::Request,
+            Control::new(Ends { local, peer }, Some(ticket)),
+        )?;
+        let client = endpoint.client()?;
+        endpoint.tid.populate(tid.clone());
+        endpoint.drive(|state, fx| *state = State::incoming(fx));
+        Ok(client)
+    }
+
+    pub(super) fn accept(
+        self: &Arc<Self>,
+        id: CmId,
+        qp: Arc<Qp>,
+        wish: Depths,
+        private: &[u8],
+    ) -> Result {
+        self.drive(|state, fx| {
+            if !matches!(state, State::Offered { .. }) {
+                return Err(ECONNRESET);
+            }
+            fx.bind(id, qp)?;
+            state
+                .accept(&policy(), wish, private, fx)
+                .map_err(|Gone| ENOMEM)
+        })
+    }
+
+    pub(super) fn reject(self: &Arc<Self>, private: &[u8]) -> Result {
+        self.drive(|state, fx| state.reject(private, fx).map_err(|Gone| ECONNRESET))
+    }
+}
+
+impl Step<'_> {
+    fn bind(&mut self, id: CmId, qp: Arc<Qp>) -> Result {
+        qp.bind(self.endpoint)?;
+        (self.holdings.id, self.holdings.qp) = (Some(id), Some(qp));
+        Ok(())
+    }
+}
+
+impl Effects for Step<'_> {
+    fn send_frame(&mut self, frame: &Frame<'_>) -> bool {
+        let mut bytes = KVec::new();
+        let built = frame
+            .emit(|part| bytes.extend_from_slice(part, GFP_KERNEL))
+            .is_ok();
+        if built {
+            self.endpoint.enqueue(|outbox| outbox.frame = Some(bytes));
+            self.kick = true;
+        }
+        built
+    }
+
+    fn send_terminate(&mut self, framing: Framing, cause: Cause) {
+        let terminate = Terminate {
+            framer: Framer::new(framing, crc32c),
+            cause,
+            culprit: None,
+        };
+        self.endpoint
+            .enqueue(|outbox| outbox.terminate = Some(terminate));
+        self.kick = true;
+    }
+
+    fn close(&mut self) {
+        self.endpoint.enqueue(|outbox| outbox.fin = true);
+        self.endpoint.resume();
+        self.kick = true;
+    }
+
+    fn abort(&mut self) {
+        self.endpoint.tid.as_ref().inspect(|tid| tid.abort());
+        self.kick = false;
+    }
+
+    fn offer(&mut self, depths: Depths, private: &[u8]) -> bool {
+        let Holdings { ticket, ends, .. } = &mut *self.holdings;
+        ticket
+            .as_mut()
+            .is_some_and(|it| it.offer(self.endpoint, *ends, depths, private).is_ok())
+    }
+
+    fn leave_listener(&mut self) {
+        self.holdings.ticket = None;
+    }
+
+    fn start_stream(&mut self, terms: &Agreement) -> bool {
+        let (Some(qp), Some(tid)) = (&self.holdings.qp, self.endpoint.tid.as_ref()) else {
+            return false;
+        };
+        if qp.start(tid.id(), terms).is_err() {
+            return false;
+        }
+        self.endpoint.qp.populate(qp.clone());
+        self.endpoint.resume();
+        self.kick = true;
+        true
+    }
+
+    fn stream_is_held(&mut self) -> bool {
+        let qp = self.holdings.qp.as_ref();
+        qp.and_then(|qp| qp.with_stream(|it| it.is_held()))
+            .unwrap_or(false)
+    }
+
+    fn release_stream(&mut self) {
+        if let (true, Some(qp)) = (self.stream_is_held(), &self.holdings.qp) {
+            qp.with_stream(|it| it.release());
+            self.kick = true;
+        }
+    }
+
+    fn stop_stream(&mut self) -> bool {
+        let mid_message = self
+            .holdings
+            .qp
+            .as_ref()
+            .is_some_and(|qp| qp.fail(self.loss));
+        self.release_queue_pair();
+        mid_message
+    }
+
+    fn release_queue_pair(&mut self) {
+        self.holdings.qp.take().inspect(|qp| qp.unbind());
+    }
+
+    fn report(&mut self, event: Event<'_>) -> bool {
+        let Holdings { id, ends, .. } = &*self.holdings;
+        id.as_ref()
+            .is_some_and(|id| id.report(event, *ends).is_ok())
+    }
+
+    fn set_timer(&mut self, wait: Option<Wait>) {
+        let delay = wait.map(|wait| match wait {
+            Wait::Peer => mpa_timeout(),
+            Wait::Consumer => Delta::from_millis(CONSUMER_MS),
+            Wait::Grace => Delta::from_millis(GRACE_MS),
+        });
+        self.holdings.deadline = delay.map(|it| now_ms() + it.as_millis() as u64);
+        self.endpoint.timer.cancel();
+        delay.inspect(|delay| self.endpoint.timer.schedule_after(self.endpoint, *delay));
+    }
+
+    fn notice(&mut self, notice: Notice) {
+        let device = &self.endpoint.device;
+        let counters = &device.counters;
+        let trouble = match notice {
+            Notice::Request => return counters.mpa_requests.inc(),
+            Notice::Rejected => return counters.mpa_rejects.inc(),
+            Notice::Established => return counters.established.inc(),
+            Notice::Malformed(_) | Notice::TooMuchPrivateData | Notice::NoAgreement(_) => {
+                &counters.mpa_errors
+            }
+            Notice::NotOffered => &counters.backlog_drops,
+            Notice::TimedOut => &counters.mpa_timeouts,
+        };
+        trouble.inc();
+        let Ends { local, peer } = self.holdings.ends;
+        pr_info_ratelimited!(
+            "{}: MPA between {local:?} and {peer:?} fails: {notice:?}\n",
+            &*device.name
+        );
+    }
+}

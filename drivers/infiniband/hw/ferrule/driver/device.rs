@@ -1,0 +1,303 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A device: one adapter, and the objects that consumers make on it.
+
+use super::{
+    cq::CqOwner,
+    endpoint::Endpoint,
+    listener::Listening,
+    qp::{
+        Qp,
+        QpOwner, //
+    },
+    receive_queue::SrqOwner,
+    region::RegionOwner,
+    tables::Tables, //
+};
+use crate::{
+    abstractions::{
+        cm::{
+            Addressing,
+            CmId,
+            Terms, //
+        },
+        cq::CqSetup,
+        handle::QpHandle,
+        link::DeviceHandle,
+        memory::Backing,
+        provider::Provider,
+        qp::QpSetup,
+        srq::SrqSetup, //
+    },
+    protocol::{
+        grant::{
+            Domain,
+            Rights, //
+        },
+        limits::{
+            MAX_OBJECTS,
+            MAX_PRIVATE_DATA,
+            MAX_READ_DEPTH,
+            MAX_REGIONS, //
+        },
+        negotiate::Depths, //
+    }, //
+};
+use ferrule::{
+    ActOpenReq,
+    Adapter,
+    PortEvent, //
+};
+use kernel::{
+    prelude::*,
+    str::CString,
+    sync::{
+        atomic::{
+            Atomic,
+            Relaxed, //
+        },
+        rcu,
+        Arc, //
+    }, //
+};
+use rdma_support::{
+    counters,
+    net::NetDevice,
+    pr_info_ratelimited, //
+};
+
+counters! {
+    /// What `rdma statistic` shows before the adapter's counters.
+    pub(super) struct Counters {
+        /// MPA requests received.
+        mpa_requests,
+        /// MPA rejects sent or received.
+        mpa_rejects,
+        /// Connections that began with something other than a usable MPA frame.
+        mpa_errors,
+        /// Connections aborted because the peer, or the consumer, took too long.
+        mpa_timeouts,
+        /// Connections reset because their listener had too many waiting, or had gone.
+        backlog_drops,
+        /// Connections set up.
+        established,
+        /// FPDUs with a wrong CRC.
+        crc_errors,
+        /// Terminate messages sent.
+        terminates_sent,
+        /// Terminate messages received.
+        terminates_received,
+        /// Connections ended by a local work request that was malformed or named bad memory.
+        bad_work_requests,
+        /// Completions lost to a full completion queue.
+        cq_overflows,
+    }
+}
+
+/// The kinds of object of which a device has only so many.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Resource {
+    Domain,
+    Region,
+    CompletionQueue,
+    SharedQueue,
+    QueuePair,
+}
+
+/// The part of a device that its objects refer to. It may be dropped in any context.
+pub(super) struct Device {
+    pub(super) name: CString,
+    pub(super) tables: Arc<Tables>,
+    pub(super) counters: Counters,
+    in_use: [Atomic<u32>; 5],
+}
+
+/// Counts one object against its device's limit.
+pub(super) struct Charge {
+    pub(super) device: Arc<Device>,
+    resource: Resource,
+}
+
+impl Charge {
+    pub(super) fn new(device: &Arc<Device>, resource: Resource) -> Result<Self> {
+        let limit = match resource {
+            Resource::Region => MAX_REGIONS,
+            _ => MAX_OBJECTS,
+        };
+        let others = device.in_use[resource as usize].fetch_add(1, Relaxed);
+        let device = device.clone();
+        let charge = Self { device, resource };
+        if others >= limit {
+            pr_info_ratelimited!(
+                "{}: {resource:?} limit of {limit} reached\n",
+                &*charge.device.name
+            );
+            return Err(ENOMEM);
+        }
+        Ok(charge)
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.device.in_use[self.resource as usize].fetch_sub(1, Relaxed);
+    }
+}
+
+/// A protection domain.
+pub(crate) struct Pd {
+    pub(super) domain: Domain,
+    _charge: Charge,
+}
+
+/// Removes the device when its port goes. `ib_core` reports the port's state by itself.
+struct PortWatch(DeviceHandle);
+
+impl ferrule::Client for PortWatch {
+    fn port_event(&self, event: PortEvent) {
+        if matches!(event, PortEvent::Removed) {
+            self.0.remove();
+        }
+    }
+}
+
+/// An RDMA NIC. Dropping it ends the connections that are still closing.
+pub(crate) struct Rnic {
+    adapter: Adapter,
+    device: Arc<Device>,
+}
+
+impl Rnic {
+    fn queue_pair(&self, number: u32) -> Option<Arc<Qp>> {
+        let qp = self.device.tables.queue_pairs.get_cloned(&number);
+        qp.filter(|qp| qp.can_connect_on(&self.device))
+    }
+
+    fn check(&self, terms: &Terms<'_>) -> Result<(Arc<Qp>, Depths)> {
+        let depth = |asked: u32| asked.try_into().ok().filter(|it| *it <= MAX_READ_DEPTH);
+        match (depth(terms.ird), depth(terms.ord), terms.private.len()) {
+            (Some(ird), Some(ord), 0..=MAX_PRIVATE_DATA) => {
+                let qp = self.queue_pair(terms.qp_number).ok_or(EINVAL)?;
+                Ok((qp, Depths { ird, ord }))
+            }
+            (.., len) => {
+                pr_info_ratelimited!(
+                    "{}: IRD {}, ORD {} or {len} bytes of private data is too much\n",
+                    &*self.device.name,
+                    terms.ird,
+                    terms.ord
+                );
+                Err(EINVAL)
+            }
+        }
+    }
+
+    fn offer(&self, request: usize) -> Result<Arc<Endpoint>> {
+        self.device
+            .tables
+            .offers
+            .get_cloned(&request)
+            .ok_or(ECONNRESET)
+    }
+}
+
+impl Provider for Rnic {
+    type Pd = Pd;
+    type Mr = RegionOwner;
+    type Cq = CqOwner;
+    type Srq = SrqOwner;
+    type Qp = QpOwner;
+    type Listener = Listening;
+
+    fn new(name: &CStr, port: &NetDevice, handle: DeviceHandle) -> Result<Self> {
+        let device = Device {
+            name: name.try_into()?,
+            tables: Tables::get()?,
+            counters: Counters::new(),
+            in_use: core::array::from_fn(|_| Atomic::new(0)),
+        };
+        Ok(Self {
+            device: Arc::new(device, GFP_KERNEL)?,
+            adapter: Adapter::new(port, name, Arc::new(PortWatch(handle), GFP_KERNEL)?)?,
+        })
+    }
+
+    fn counter_names() -> impl Iterator<Item = &'static CStr> {
+        [Counters::NAMES, ferrule::COUNTER_NAMES]
+            .into_iter()
+            .flatten()
+            .copied()
+    }
+
+    fn counters(&self) -> impl Iterator<Item = u64> {
+        let ours = self.device.counters.iter().map(|(_, count)| count);
+        Iterator::chain(ours, self.adapter.counters())
+    }
+
+    fn create_pd(&self) -> Result<Pd> {
+        Ok(Pd {
+            domain: Domain(self.device.tables.serial()),
+            _charge: Charge::new(&self.device, Resource::Domain)?,
+        })
+    }
+
+    fn create_mr(
+        &self,
+        pd: &Pd,
+        memory: Backing,
+        start: u64,
+        rights: Rights,
+    ) -> Result<RegionOwner> {
+        RegionOwner::new(&self.device, pd.domain, memory, start, rights)
+    }
+
+    fn create_cq(&self, setup: CqSetup) -> Result<CqOwner> {
+        CqOwner::new(&self.device, setup)
+    }
+
+    fn create_srq(&self, pd: &Pd, setup: SrqSetup) -> Result<SrqOwner> {
+        SrqOwner::new(&self.device, pd.domain, setup)
+    }
+
+    fn create_qp(&self, setup: QpSetup<'_, Self>) -> Result<QpOwner> {
+        QpOwner::new(&self.device, setup)
+    }
+
+    fn find_qp(&self, number: u32) -> Option<Arc<QpHandle>> {
+        // No reference to the pair itself, whose last must not be dropped with interrupts off.
+        let rcu = rcu::read_lock();
+        let qp = self.device.tables.queue_pairs.get(&number, &rcu)?;
+        qp.can_connect_on(&self.device).then(|| qp.handle.clone())
+    }
+
+    fn listen(&self, id: CmId, addressing: &Addressing, backlog: u32) -> Result<Listening> {
+        Listening::new(&self.device, &self.adapter, id, addressing, backlog)
+    }
+
+    fn connect(&self, id: CmId, addressing: &Addressing, terms: &Terms<'_>) -> Result {
+        let (qp, depths) = self.check(terms)?;
+        let request = ActOpenReq {
+            local: addressing.local.ok_or(EAFNOSUPPORT)?,
+            peer: addressing.peer.ok_or(EAFNOSUPPORT)?,
+            auto_port: addressing.automatic_port,
+            tos: addressing.tos,
+        };
+        Endpoint::connect(&self.adapter, &request, id, qp, depths, terms.private)
+    }
+
+    fn accept(&self, request: usize, id: CmId, terms: &Terms<'_>) -> Result {
+        let endpoint = self.offer(request)?;
+        let accepted = self
+            .check(terms)
+            .and_then(|(qp, depths)| endpoint.accept(id, qp, depths, terms.private));
+        if accepted.is_err() {
+            // `iw_cm` sends no reject after an accept has failed.
+            let _ = endpoint.reject(&[]);
+        }
+        accepted
+    }
+
+    fn reject(&self, request: usize, private: &[u8]) -> Result {
+        self.offer(request)?.reject(private)
+    }
+}

@@ -1,0 +1,271 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One connection, as a client of the adapter: its CPL handlers and its bytes outside RDMA mode.
+//!
+//! Data is handled where it arrives. What changes the connection's state is left for
+//! [`super::control`], which may sleep.
+
+use super::{
+    control::Control,
+    device::Device,
+    engine::Ended,
+    qp::Qp, //
+};
+use crate::protocol::{
+    endpoint::Input,
+    fpdu::Full,
+    mpa::{
+        FrameReader,
+        Kind, //
+    },
+    terminate::Terminate, //
+};
+use core::mem;
+use ferrule::{
+    RxData,
+    Tid,
+    TxData, //
+};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{
+        atomic::{
+            AtomicFlag,
+            Relaxed, //
+        },
+        Arc,
+        Mutex,
+        SetOnce, //
+    }, //
+};
+use rdma_support::{
+    new_job,
+    new_spinlock_bh,
+    sync::SpinLockBh,
+    work::{
+        Job,
+        Worker, //
+    }, //
+};
+
+/// What becomes of the peer's bytes while there is no stream.
+enum Inbox {
+    Reading(KBox<FrameReader>),
+    /// They stay with the adapter until we know whether there will be a stream.
+    Paused,
+    Discarding,
+}
+
+/// What goes out ahead of the stream's FPDUs, or after the last of them, in this order.
+#[derive(Default)]
+pub(super) struct Outbox {
+    pub(super) frame: Option<KVec<u8>>,
+    pub(super) terminate: Option<Terminate>,
+    pub(super) fin: bool,
+}
+
+const INPUTS: u64 = 0;
+const TIMER: u64 = 1;
+
+#[pin_data]
+pub(super) struct Endpoint {
+    pub(super) device: Arc<Device>,
+    pub(super) tid: SetOnce<Tid>,
+    /// The queue pair that got a stream from this endpoint.
+    pub(super) qp: SetOnce<Arc<Qp>>,
+    #[pin]
+    pub(super) control: Mutex<Control>,
+    #[pin]
+    inbox: SpinLockBh<Inbox>,
+    /// Bytes were left with the adapter. Changed under `inbox`.
+    stalled: AtomicFlag,
+    #[pin]
+    outbox: SpinLockBh<Outbox>,
+    /// Spares the data path the lock of an empty outbox. Changed under `outbox`.
+    outbox_in_use: AtomicFlag,
+    /// The stream has ended by itself.
+    pub(super) stream_ended: AtomicFlag,
+    /// Tells the state machine of a complete frame or the end of the stream.
+    #[pin]
+    job: Job<Self, INPUTS>,
+    #[pin]
+    pub(super) timer: Job<Self, TIMER>,
+}
+
+impl Endpoint {
+    /// An endpoint whose peer will start with a frame of the kind `expected`.
+    pub(super) fn new(device: &Arc<Device>, expected: Kind, control: Control) -> Result<Arc<Self>> {
+        let reader = KBox::new(FrameReader::new(expected), GFP_KERNEL)?;
+        let queue = &device.tables.queue;
+        let endpoint = pin_init!(Self {
+            device: device.clone(),
+            tid: SetOnce::new(),
+            qp: SetOnce::new(),
+            control <- new_mutex!(control),
+            inbox <- new_spinlock_bh!(Inbox::Reading(reader)),
+            stalled: AtomicFlag::new(false),
+            outbox <- new_spinlock_bh!(Outbox::default()),
+            outbox_in_use: AtomicFlag::new(false),
+            stream_ended: AtomicFlag::new(false),
+            job <- new_job!(queue),
+            timer <- new_job!(queue),
+        });
+        Arc::pin_init(endpoint, GFP_KERNEL)
+    }
+
+    /// The endpoint as the adapter holds it.
+    pub(super) fn client(self: &Arc<Self>) -> Result<Arc<dyn ferrule::Endpoint>> {
+        Ok(Arc::new(Client(self.clone()), GFP_KERNEL)?)
+    }
+
+    /// The doorbell. Any context. If the adapter cannot send now, it calls `tx_ready` when it can.
+    pub(super) fn kick(self: &Arc<Self>) {
+        if let Some(tid) = self.tid.as_ref() {
+            let _ = tid.tx_data(|tx| self.pump(tid, tx));
+        }
+    }
+
+    fn pump(self: &Arc<Self>, tid: &Tid, tx: &mut TxData<'_>) {
+        if self.outbox_in_use.load(Relaxed) && self.empty_outbox(tid, tx).is_err() {
+            return;
+        }
+        if let Some(qp) = self.qp.as_ref() {
+            qp.transmit(tid.id(), tx, |ended| self.end_stream(ended));
+        }
+    }
+
+    /// Changes what is to be sent. A [`Self::kick`] has to follow.
+    pub(super) fn enqueue(&self, change: impl FnOnce(&mut Outbox)) {
+        let mut outbox = self.outbox.lock();
+        change(&mut outbox);
+        self.outbox_in_use.store(true, Relaxed);
+    }
+
+    #[cold]
+    fn empty_outbox(&self, tid: &Tid, tx: &mut TxData<'_>) -> Result<(), Full> {
+        let mut outbox = self.outbox.lock();
+        if let Some(frame) = &outbox.frame {
+            tx.record(|record| record.copy(frame))?;
+            outbox.frame = None;
+        }
+        if let Some(terminate) = &outbox.terminate {
+            tx.record(|record| terminate.emit(record))?;
+            self.device.counters.terminates_sent.inc();
+            outbox.terminate = None;
+        }
+        if mem::take(&mut outbox.fin) {
+            tid.close_con();
+        }
+        self.outbox_in_use.store(false, Relaxed);
+        Ok(())
+    }
+
+    #[cold]
+    fn end_stream(self: &Arc<Self>, Ended(terminate): Ended) {
+        self.enqueue(|outbox| outbox.terminate = terminate);
+        self.stream_ended.store(true, Relaxed);
+        self.job.schedule(self);
+    }
+
+    /// Takes the bytes that belong to the frame. Returns false if the rest is the stream's, or
+    /// nobody's.
+    #[cold]
+    fn read_frame(self: &Arc<Self>, rx: &mut RxData<'_>) -> bool {
+        let mut inbox = self.inbox.lock();
+        match &mut *inbox {
+            Inbox::Reading(reader) => {
+                while reader.wanted() > 0 && rx.remaining() > 0 {
+                    let bytes = rx.take(reader.wanted());
+                    reader.feed(bytes);
+                }
+                if reader.wanted() == 0 {
+                    self.job.schedule(self);
+                }
+            }
+            Inbox::Paused => {}
+            Inbox::Discarding => return false,
+        }
+        self.stalled.store(rx.remaining() > 0, Relaxed);
+        true
+    }
+
+    /// The peer's frame, once, when it is complete or cannot be one.
+    pub(super) fn take_frame(&self) -> Option<KBox<FrameReader>> {
+        let mut inbox = self.inbox.lock();
+        match mem::replace(&mut *inbox, Inbox::Paused) {
+            Inbox::Reading(reader) if reader.wanted() == 0 => Some(reader),
+            unchanged => {
+                *inbox = unchanged;
+                None
+            }
+        }
+    }
+
+    /// Lets the bytes after the frame flow: to the stream, if there is one.
+    pub(super) fn resume(&self) {
+        let mut inbox = self.inbox.lock();
+        *inbox = Inbox::Discarding;
+        let stalled = self.stalled.xchg(false, Relaxed);
+        drop(inbox);
+        if let (true, Some(tid)) = (stalled, self.tid.as_ref()) {
+            tid.rx_data_ack();
+        }
+    }
+}
+
+impl Worker<INPUTS> for Endpoint {
+    fn job(&self) -> &Job<Self, INPUTS> {
+        &self.job
+    }
+
+    fn run(this: Arc<Self>) {
+        this.catch_up();
+    }
+}
+
+impl Worker<TIMER> for Endpoint {
+    fn job(&self) -> &Job<Self, TIMER> {
+        &self.timer
+    }
+
+    fn run(this: Arc<Self>) {
+        this.expire();
+    }
+}
+
+struct Client(Arc<Endpoint>);
+
+impl ferrule::Endpoint for Client {
+    fn control(&self, _tid: &Tid, cpl: ferrule::Control) {
+        use ferrule::Control as Cpl;
+        match cpl {
+            // The request is waiting in the outbox.
+            Cpl::ActEstablish => self.0.established(),
+            Cpl::PeerClose => self.0.handle(Input::PeerClosed),
+            Cpl::ActOpenRpl(error) | Cpl::AbortReq(error) => {
+                self.0.handle(Input::Down(Some(error.to_errno())))
+            }
+            Cpl::CloseConRpl | Cpl::AbortRpl => self.0.handle(Input::Down(None)),
+            Cpl::PassEstablish | Cpl::TidRelease => {}
+        }
+    }
+
+    fn rx_data(&self, tid: &Tid, rx: &mut RxData<'_>) {
+        let endpoint = &self.0;
+        if endpoint.qp.as_ref().is_none() && endpoint.read_frame(rx) {
+            return;
+        }
+        if let Some(qp) = endpoint.qp.as_ref() {
+            if qp.receive(tid.id(), rx, |ended| endpoint.end_stream(ended)) {
+                endpoint.kick();
+            }
+        }
+        // What follows the end of a stream would hold up the peer's FIN.
+        while !rx.take(usize::MAX).is_empty() {}
+    }
+
+    fn tx_ready(&self, tid: &Tid, tx: &mut TxData<'_>) {
+        self.0.pump(tid, tx);
+    }
+}

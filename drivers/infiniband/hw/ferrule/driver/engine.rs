@@ -1,0 +1,351 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The data path of a queue pair: its stream, run from the doorbell and from softirq.
+
+use super::{
+    qp::Qp,
+    region::Regions,
+    wire::Heap, //
+};
+use crate::{
+    abstractions::{
+        crc32c,
+        handle::QpEvent,
+        qp::QpState, //
+    },
+    protocol::{
+        negotiate::Agreement,
+        rings::{
+            self,
+            Owner, //
+        },
+        stream::{
+            Fault,
+            Overflow,
+            Progress,
+            Queues,
+            Stream, //
+        },
+        terminate::{
+            Cause,
+            Class,
+            Terminate, //
+        },
+        work::{
+            Completion,
+            Opcode,
+            Receive,
+            SendRequest,
+            Status, //
+        }, //
+    }, //
+};
+use core::mem;
+use ferrule::{
+    RxData,
+    TxData, //
+};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::Relaxed,
+        Arc, //
+    }, //
+};
+use rdma_support::pr_info_ratelimited;
+
+/// The most requests flushed from one queue with softirqs off. The job does the rest.
+const FLUSH_BUDGET: u32 = 4096;
+
+struct Session {
+    /// A pair may be connected again while its old TID is still closing.
+    tid: u32,
+    terms: Agreement,
+    stream: Stream<Heap>,
+}
+
+pub(super) struct Engine {
+    pub(super) state: QpState,
+    session: Option<KBox<Session>>,
+    /// The position of the next request in the send ring.
+    next_send: u32,
+    /// The pair is being reset or destroyed, which yields no completions and no events.
+    silent: bool,
+    error_due: Option<QpEvent>,
+    last_receive_due: bool,
+}
+
+impl Engine {
+    pub(super) fn new() -> Self {
+        Self {
+            state: QpState::Reset,
+            session: None,
+            next_send: 0,
+            silent: false,
+            error_due: None,
+            last_receive_due: false,
+        }
+    }
+
+    pub(super) fn connection(&self) -> Option<(u32, Agreement)> {
+        self.session.as_ref().map(|it| (it.tid, it.terms))
+    }
+
+    pub(super) fn silence(&mut self) {
+        self.silent = true;
+    }
+
+    /// Moves between the states that come before a connection.
+    pub(super) fn prepare(&mut self, state: QpState) -> Result {
+        match self.state {
+            QpState::Error => return Err(EINVAL),
+            QpState::ReadyToSend => {}
+            _ => self.state = state,
+        }
+        Ok(())
+    }
+}
+
+/// A queue pair's rings and memory, for its stream.
+struct Host<'a> {
+    qp: &'a Qp,
+    next_send: &'a mut u32,
+    silent: bool,
+}
+
+impl Queues for Host<'_> {
+    #[inline]
+    fn next_send(&mut self) -> Option<SendRequest> {
+        let ring = &self.qp.sends;
+        Some(rings::decode_send(
+            &ring.take(self.next_send)?,
+            ring.owner(),
+        ))
+    }
+
+    #[inline]
+    fn next_receive(&mut self) -> Option<Receive> {
+        self.qp.receives.take()
+    }
+
+    fn complete(&mut self, completion: &Completion) -> Result<(), Overflow> {
+        let qp = self.qp;
+        if self.silent {
+            return Ok(());
+        }
+        let cq = match completion.opcode {
+            Opcode::Receive => &qp.receive_cq,
+            _ => &qp.send_cq,
+        };
+        let name = match qp.sends.owner() {
+            Owner::Kernel => qp.handle.cookie(),
+            Owner::Process => qp.number.load(Relaxed).into(),
+        };
+        cq.push(completion, name)
+    }
+}
+
+/// A stream has ended by itself. The pair is flushed, and its endpoint has to close.
+pub(super) struct Ended(pub(super) Option<Terminate>);
+
+impl Qp {
+    fn regions(&self) -> Regions<'_> {
+        Regions {
+            tables: &self.device.tables,
+            domain: self.domain,
+            receive_domain: self.receives.domain,
+        }
+    }
+
+    /// Gives the pair a stream on `tid`.
+    pub(super) fn start(&self, tid: u32, terms: &Agreement) -> Result {
+        let session = Session {
+            tid,
+            terms: *terms,
+            stream: Stream::new(terms, crc32c).ok_or(ENOMEM)?,
+        };
+        let session = KBox::new(session, GFP_KERNEL)?;
+        let mut engine = self.engine.lock();
+        if engine.state == QpState::Error {
+            return Err(EINVAL);
+        }
+        engine.state = QpState::ReadyToSend;
+        engine.session = Some(session);
+        Ok(())
+    }
+
+    /// Calls `then` with the stream, unless that has ended.
+    pub(super) fn with_stream<T>(&self, then: impl FnOnce(&mut Stream<Heap>) -> T) -> Option<T> {
+        let mut engine = self.engine.lock();
+        engine.session.as_mut().map(|it| then(&mut it.stream))
+    }
+
+    /// Takes a step of the stream on `tid`, if it is still there. `ended` runs before the flush, so
+    /// the endpoint knows of a Terminate by the time that the consumer can react.
+    #[inline]
+    fn step<T>(
+        self: &Arc<Self>,
+        tid: u32,
+        ended: impl FnOnce(Ended),
+        step: impl FnOnce(&mut Stream<Heap>, &mut Host<'_>) -> Result<T, Fault>,
+    ) -> Option<T> {
+        let mut guard = self.engine.lock();
+        let engine = &mut *guard;
+        let stream = &mut engine.session.as_mut().filter(|it| it.tid == tid)?.stream;
+        let mut host = Host {
+            qp: self,
+            next_send: &mut engine.next_send,
+            silent: engine.silent,
+        };
+        let fault = match step(stream, &mut host) {
+            Ok(result) => return Some(result),
+            Err(fault) => fault,
+        };
+        ended(Ended(stream.terminate(fault)));
+        let event = self.account(tid, fault);
+        self.fail_locked(engine, Some(event));
+        None
+    }
+
+    /// Sends what there is to send.
+    pub(super) fn transmit(
+        self: &Arc<Self>,
+        tid: u32,
+        tx: &mut TxData<'_>,
+        ended: impl FnOnce(Ended),
+    ) {
+        let progress = self.step(tid, ended, |stream, host| {
+            stream.transmit(host, &self.regions(), tx)
+        });
+        if progress == Some(Progress::Yielded) {
+            self.job.schedule(self);
+        }
+    }
+
+    /// Places what has arrived, and returns whether there is something to send because of it.
+    pub(super) fn receive(
+        self: &Arc<Self>,
+        tid: u32,
+        rx: &mut RxData<'_>,
+        ended: impl FnOnce(Ended),
+    ) -> bool {
+        let wants_to_send = self.step(tid, ended, |stream, host| {
+            while let bytes @ [_, ..] = rx.take(usize::MAX) {
+                stream.receive(host, &self.regions(), bytes)?;
+            }
+            Ok(stream.wants_to_send())
+        });
+        wants_to_send.unwrap_or(false)
+    }
+
+    /// Counts and logs a fault, and returns its event.
+    #[cold]
+    fn account(&self, tid: u32, fault: Fault) -> QpEvent {
+        let counters = &self.device.counters;
+        let (name, number) = (&*self.device.name, self.number.load(Relaxed));
+        pr_info_ratelimited!("{name}: QP {number} on TID {tid} ends: {fault:?}\n");
+        match fault {
+            Fault::Terminated(_) => counters.terminates_received.inc(),
+            Fault::Refused(Cause::MPA_CRC) => counters.crc_errors.inc(),
+            Fault::BadRequest => counters.bad_work_requests.inc(),
+            Fault::Refused(_) | Fault::Overflow => {}
+        }
+        let class = match fault {
+            Fault::Refused(cause) | Fault::Terminated(cause) => cause.class(),
+            Fault::BadRequest | Fault::Overflow => Class::Fatal,
+        };
+        match class {
+            Class::Access => QpEvent::AccessError,
+            Class::Request => QpEvent::RequestError,
+            Class::Fatal => QpEvent::Fatal,
+        }
+    }
+
+    /// Enters the error state, with `event` unless it is there already, and flushes. Returns
+    /// whether that cut a message short.
+    pub(super) fn fail(self: &Arc<Self>, event: Option<QpEvent>) -> bool {
+        self.fail_locked(&mut self.engine.lock(), event)
+    }
+
+    #[cold]
+    fn fail_locked(self: &Arc<Self>, engine: &mut Engine, event: Option<QpEvent>) -> bool {
+        self.link.lock().failed = true;
+        if mem::replace(&mut engine.state, QpState::Error) != QpState::Error && !engine.silent {
+            engine.error_due = event;
+            engine.last_receive_due = self.receives.is_shared();
+            if event.is_some() || engine.last_receive_due {
+                self.job.schedule(self);
+            }
+        }
+        let mut host = Host {
+            qp: self,
+            next_send: &mut engine.next_send,
+            silent: engine.silent,
+        };
+        let mut mid_message = false;
+        if let Some(mut session) = engine.session.take() {
+            mid_message = session.stream.is_mid_message();
+            session.stream.flush(&mut host);
+        }
+        if self.flush_rings(&mut host) {
+            self.job.schedule(self);
+        }
+        mid_message
+    }
+
+    /// Returns whether requests may be left: a process can post as fast as we flush.
+    fn flush_rings(&self, host: &mut Host<'_>) -> bool {
+        // A kernel consumer relies on finding room for the marker of a drain.
+        let budget = match self.sends.owner() {
+            Owner::Kernel => self.sends.depth().max(self.receives.depth()),
+            Owner::Process => FLUSH_BUDGET,
+        };
+        for _ in 0..budget {
+            let send = host.next_send().map(|it| it.completion(Status::Flushed));
+            let receive = (!self.receives.is_shared())
+                .then(|| host.next_receive())
+                .flatten();
+            let receive =
+                receive.map(|it| Completion::new(it.id, Opcode::Receive, Status::Flushed));
+            if send.is_none() && receive.is_none() {
+                return false;
+            }
+            for completion in [send, receive].iter().flatten() {
+                // A full completion queue has its own event.
+                let _ = host.complete(completion);
+            }
+        }
+        true
+    }
+
+    /// Flushes what has been posted since the pair failed, and returns whether it has.
+    pub(super) fn flush_if_failed(self: &Arc<Self>) -> bool {
+        let mut engine = self.engine.lock();
+        let failed = engine.state == QpState::Error;
+        if failed {
+            self.fail_locked(&mut engine, None);
+        }
+        failed
+    }
+
+    /// Makes a failed pair as good as new. The rings keep their positions, as libsiw's do.
+    pub(super) fn reset(self: &Arc<Self>) {
+        for _ in 0..self.sends.depth().max(self.receives.depth()) / FLUSH_BUDGET {
+            self.flush_if_failed();
+        }
+        let mut engine = self.engine.lock();
+        (engine.state, engine.silent) = (QpState::Reset, false);
+        self.link.lock().failed = false;
+    }
+
+    /// Runs the consumer's event handler, so no lock may be held.
+    pub(super) fn raise_events(&self) {
+        let mut engine = self.engine.lock();
+        let error = engine.error_due.take();
+        let last_receive = mem::take(&mut engine.last_receive_due).then_some(QpEvent::LastReceive);
+        drop(engine);
+        for event in [error, last_receive].into_iter().flatten() {
+            self.handle.raise(event);
+        }
+    }
+}

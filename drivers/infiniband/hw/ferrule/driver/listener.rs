@@ -1,0 +1,151 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Listeners, and their count of connections that nobody has accepted yet.
+
+use super::{
+    device::Device,
+    endpoint::Endpoint, //
+};
+use crate::{
+    abstractions::cm::{
+        Addressing,
+        CmId,
+        Ends, //
+    },
+    protocol::{
+        limits::MAX_UNACCEPTED,
+        negotiate::Depths, //
+    }, //
+};
+use ferrule::{
+    Adapter,
+    PassOpenReq,
+    Stid,
+    Tid, //
+};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{
+        atomic::{
+            Atomic,
+            Relaxed, //
+        },
+        Arc,
+        Mutex, //
+    }, //
+};
+use rdma_support::pr_info_ratelimited;
+
+#[pin_data]
+struct Listener {
+    device: Arc<Device>,
+    /// Gone once the consumer has stopped listening.
+    #[pin]
+    id: Mutex<Option<CmId>>,
+    unaccepted: Atomic<u32>,
+    limit: u32,
+}
+
+/// One connection's place among its listener's unaccepted ones.
+pub(super) struct Ticket {
+    listener: Arc<Listener>,
+    /// Its key among the offers, once it has been offered.
+    token: Option<usize>,
+}
+
+impl Ticket {
+    /// Passes the connection's request to the consumer.
+    pub(super) fn offer(
+        &mut self,
+        endpoint: &Arc<Endpoint>,
+        ends: Ends,
+        depths: Depths,
+        private: &[u8],
+    ) -> Result {
+        let tables = &self.listener.device.tables;
+        // `iw_cm` may drop an event without a word, so it gets a token and no reference.
+        let token = tables.serial() as usize;
+        tables.offers.insert(token, endpoint.clone(), GFP_KERNEL)?;
+        self.token = Some(token);
+        let id = self.listener.id.lock();
+        id.as_ref()
+            .ok_or(ECONNREFUSED)?
+            .request(token, ends, depths, private)
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.listener.unaccepted.fetch_sub(1, Relaxed);
+        if let Some(token) = &self.token {
+            self.listener.device.tables.offers.remove(token);
+        }
+    }
+}
+
+struct Server(Arc<Listener>);
+
+impl ferrule::Server for Server {
+    fn pass_accept_req(&self, tid: &Tid) -> Result<Arc<dyn ferrule::Endpoint>> {
+        let listener = &self.0;
+        let others = listener.unaccepted.fetch_add(1, Relaxed);
+        let ticket = Ticket {
+            listener: listener.clone(),
+            token: None,
+        };
+        if others >= listener.limit {
+            listener.device.counters.backlog_drops.inc();
+            pr_info_ratelimited!(
+                "{}: {:?} refused: {others} connections to {:?} are not accepted yet\n",
+                &*listener.device.name,
+                tid.peer(),
+                tid.local()
+            );
+            return Err(ENOBUFS);
+        }
+        Endpoint::incoming(&listener.device, tid, ticket)
+    }
+}
+
+/// The consumer's hold on a listener.
+pub(crate) struct Listening {
+    listener: Arc<Listener>,
+    _stid: Stid,
+}
+
+impl Listening {
+    pub(super) fn new(
+        device: &Arc<Device>,
+        adapter: &Adapter,
+        id: CmId,
+        addressing: &Addressing,
+        backlog: u32,
+    ) -> Result<Self> {
+        let limit = backlog.max(MAX_UNACCEPTED);
+        let request = PassOpenReq {
+            local: addressing.local.ok_or(EAFNOSUPPORT)?,
+            backlog: limit,
+            v6_only: addressing.one_family_only,
+            tos: addressing.tos,
+        };
+        let listener = pin_init!(Listener {
+            device: device.clone(),
+            id <- new_mutex!(Some(id)),
+            unaccepted: Atomic::new(0),
+            limit,
+        });
+        let listener = Arc::pin_init(listener, GFP_KERNEL)?;
+        let server = Arc::new(Server(listener.clone()), GFP_KERNEL)?;
+        Ok(Self {
+            _stid: adapter.pass_open(&request, server)?,
+            listener,
+        })
+    }
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let _id = self.listener.id.lock().take();
+    }
+}

@@ -1,0 +1,27 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Joins the protocol to the verbs, the connection manager and the adapter.
+//!
+//! Lock order, outermost first:
+//!
+//! 1. `Endpoint::control` (mutex), then `Listener::id` (mutex)
+//! 2. the adapter's lock of the connection, held in `rx_data`, `tx_ready` and `tx_data`
+//! 3. `Endpoint::inbox` or `Qp::engine` (softirqs off)
+//! 4. `Endpoint::outbox` or `Region::state` (softirqs off)
+//! 5. `Qp::link`, `ReceiveQueue::state`, `Cq::state` or `Region::staged` (interrupts off)
+//!
+//! Kernel consumers post and poll in any context, so those paths take only the last group.
+
+#![forbid(unsafe_code)]
+
+mod control;
+mod cq;
+pub(crate) mod device;
+mod endpoint;
+mod engine;
+mod listener;
+mod qp;
+mod receive_queue;
+mod region;
+pub(crate) mod tables;
+mod wire;

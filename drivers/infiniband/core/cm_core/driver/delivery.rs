@@ -45,12 +45,20 @@ pub trait Managed: Sized + Send + Sync + 'static {
 
     /// Disposes of an event that was still queued, after [`Self::tear_down`].
     fn discard(self: &Arc<Self>, event: Self::Event);
+
+    /// Has [`deliver_pending`] called for events that waited behind this id's announcement.
+    ///
+    /// Calling it in this task, as the default does, delays the listener's next request.
+    fn resume(self: &Arc<Self>) {
+        deliver_pending(self);
+    }
 }
 
 /// The right to call the handler of an id: until it ends, [`destroy`] returns in no other task.
 pub struct Turn<'a, T: Managed> {
     id: &'a Arc<T>,
-    announced: Option<Arc<T>>,
+    /// An id that was announced in this turn, and has events waiting.
+    to_resume: Option<Arc<T>>,
 }
 
 impl<'a, T: Managed> Turn<'a, T> {
@@ -72,14 +80,15 @@ impl<'a, T: Managed> Turn<'a, T> {
             inner.consumer = Some(child.clone());
         }
         let verdict = handler(&Turn::begin(&child));
-        end_turn(&child, verdict);
-        self.announced = Some(child);
+        if end_turn(&child, verdict) {
+            self.to_resume = Some(child);
+        }
     }
 
     fn begin(id: &'a Arc<T>) -> Self {
         Self {
             id,
-            announced: None,
+            to_resume: None,
         }
     }
 }
@@ -88,7 +97,8 @@ fn current_task() -> TaskId {
     Task::current_raw().addr()
 }
 
-fn end_turn<T: Managed>(id: &Arc<T>, verdict: c_int) {
+/// Returns whether the caller has more events to deliver.
+fn end_turn<T: Managed>(id: &Arc<T>, verdict: c_int) -> bool {
     if verdict != 0 {
         destroy_for(id, verdict);
     }
@@ -96,6 +106,7 @@ fn end_turn<T: Managed>(id: &Arc<T>, verdict: c_int) {
     if after == AfterTurn::WakeDestroyers {
         id.lifetime().last_turn.complete_all();
     }
+    after == AfterTurn::DeliverMore
 }
 
 /// Delivers the queued events of `id` in this task.
@@ -113,11 +124,14 @@ pub fn deliver_pending<T: Managed>(id: &Arc<T>) {
 
         let mut turn = Turn::begin(id);
         let verdict = T::deliver(&mut turn, envelope.open());
-        end_turn(id, verdict);
+        let more = end_turn(id, verdict);
 
         // Only now, so that destroying a listener never waits for a child's own events.
-        if let Some(child) = turn.announced {
-            deliver_pending(&child);
+        if let Some(child) = turn.to_resume {
+            child.resume();
+        }
+        if !more {
+            return;
         }
     }
 }

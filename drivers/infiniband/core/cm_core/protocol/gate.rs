@@ -35,8 +35,9 @@ pub(crate) struct Duties {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub(crate) enum AfterTurn {
-    /// Deliver the next event: whoever posted one during the turn has left it to us.
-    Continue,
+    Nothing,
+    /// Deliver the events that wait: those who posted them have left that to us.
+    DeliverMore,
     /// The id was closed during the turn, and there will be no other turn.
     WakeDestroyers,
 }
@@ -134,8 +135,10 @@ impl<Task: PartialEq> Gate<Task> {
         self.turn = None;
         if self.is_closed() {
             AfterTurn::WakeDestroyers
+        } else if self.queued > 0 {
+            AfterTurn::DeliverMore
         } else {
-            AfterTurn::Continue
+            AfterTurn::Nothing
         }
     }
 

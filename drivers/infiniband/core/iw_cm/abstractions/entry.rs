@@ -179,3 +179,20 @@ unsafe extern "C" fn iwcm_reject_msg(reason: c_int) -> *const c_char {
     .map_or(c"unrecognized reason", |(_, text)| text)
     .as_char_ptr()
 }
+
+#[kunit_tests(iw_cm_entry)]
+mod tests {
+    use super::*;
+
+    fn message(reason: c_int) -> &'static CStr {
+        // SAFETY: The function has no preconditions, and returns a static C string.
+        unsafe { CStr::from_char_ptr(iwcm_reject_msg(reason)) }
+    }
+
+    #[test]
+    fn reject_reasons_are_negative_errnos() {
+        assert_eq!(message(ETIMEDOUT.to_errno()), c"setup timeout");
+        assert_eq!(message(-ETIMEDOUT.to_errno()), c"unrecognized reason");
+        assert_eq!(message(c_int::MIN), c"unrecognized reason");
+    }
+}

@@ -102,9 +102,11 @@ impl<'a> ProviderEvent<'a> {
             Upcall::Established | Upcall::Disconnect | Upcall::Close => false,
         };
         let data = self.raw.private_data.cast::<u8>();
+        if !carries_data || data.addr() < PAGE_SIZE {
+            return None;
+        }
         // SAFETY: By the invariant, since this is data that we trust.
-        (carries_data && data.addr() >= PAGE_SIZE)
-            .then(|| unsafe { slice::from_raw_parts(data, len) })
+        Some(unsafe { slice::from_raw_parts(data, len) })
     }
 
     /// Returns the details, with `private_data` as their private data.

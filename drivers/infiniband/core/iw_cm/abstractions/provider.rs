@@ -294,3 +294,14 @@ fn terminated<const N: usize>(name: &[c_char]) -> [u8; N] {
     }
     padded
 }
+
+#[kunit_tests(iw_cm_provider)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_cut_and_padded() {
+        assert_eq!(&terminated::<4>(b"abcdef"), b"abc\0");
+        assert_eq!(&terminated::<4>(b"a\0old"), b"a\0\0\0");
+    }
+}

@@ -50,3 +50,24 @@ impl Signal {
         }
     }
 }
+
+#[kunit_tests(iw_cm_signal)]
+mod tests {
+    use kernel::time::{
+        Instant,
+        Monotonic, //
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_wait_ends_with_the_signal_or_the_limit() -> Result {
+        let signal = KBox::pin_init(Signal::new(), GFP_KERNEL)?;
+        let start = Instant::<Monotonic>::now();
+        signal.raise();
+        signal.wait(60_000)?;
+        signal.wait(50)?;
+        assert!((30..60_000).contains(&start.elapsed().as_millis()));
+        Ok(())
+    }
+}

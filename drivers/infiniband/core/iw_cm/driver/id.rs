@@ -196,4 +196,8 @@ impl Managed for Id {
             cm_core::destroy(&child);
         }
     }
+
+    fn resume(self: &Arc<Self>) {
+        self.delivery.schedule(self);
+    }
 }

@@ -208,17 +208,21 @@ impl PortMapper {
 
     /// Returns the netlink port of a daemon that serves us, if there is one.
     fn register(&self, names: DeviceNames) -> Result<Option<u32>> {
-        if self.session.lock().daemon.presence() == Presence::Unregistered {
-            match self.ask(To::Group, Request::Register(names)) {
+        let presence = self.session.lock().daemon.presence();
+        let serves = match presence {
+            Presence::Registered => true,
+            Presence::Silent => false,
+            Presence::Unregistered => match self.ask(To::Group, Request::Register(names)) {
+                Ok(Some(Answer::Registered { .. })) => true,
+                Ok(_) => {
+                    self.session.lock().daemon.registration_failed();
+                    false
+                }
                 Err(error) if error == ENOMEM || error == EINTR => return Err(error),
-                Ok(Some(Answer::Registered { .. })) | Err(_) => {}
-                Ok(_) => self.session.lock().daemon.registration_failed(),
-            }
-        }
-        let daemon = &self.session.lock().daemon;
-        Ok(daemon
-            .port()
-            .filter(|_| daemon.presence() == Presence::Registered))
+                Err(_) => false,
+            },
+        };
+        Ok(self.session.lock().daemon.port().filter(|_| serves))
     }
 
     /// Sends `request`, and waits for the answer. Returns `None` if none comes in time.

@@ -159,14 +159,13 @@ impl Machine {
             }
             (State::Accepting, Upcall::Established) => (State::Established, Some(Report::Accepted)),
             (State::Established | State::Closing, Upcall::Disconnect) => (State::Closing, None),
-            // In peer-to-peer mode the peer can close before its first message has made the
-            // provider report the connection.
-            (State::Accepting, Upcall::Close)
-            // A provider that follows a reply with a failed one has dropped the connection, and
-            // will not say so again.
-            | (State::Established | State::Closing, Upcall::Close | Upcall::ReplyError) => {
-                (State::Finished, Some(Report::Closed))
-            }
+            // In peer-to-peer mode the peer can close before the provider has reported the
+            // connection. A failed reply also means that the provider has let go, and that no
+            // close will follow.
+            (
+                State::Accepting | State::Established | State::Closing,
+                Upcall::Close | Upcall::ReplyError,
+            ) => (State::Finished, Some(Report::Closed)),
             _ => return Err(WrongState),
         };
         self.state = state;

@@ -1,3 +1,4 @@
 # SPDX-License-Identifier: GPL-2.0
 
 obj-m += cm_shell/
+obj-m += mock_ib.o

@@ -1,0 +1,30 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The fixed limits. That on half-open connections is the module parameter `max_half_open`.
+
+/// Requests that wait for the handler of one listener. More are refused with a REJ.
+pub(super) const QUEUED_REQUESTS: u32 = 4096;
+
+/// Events that wait for the handler of one connection. Its whole life makes fewer.
+pub(super) const QUEUED_EVENTS: u32 = 16;
+
+/// A port has this many inboxes for strangers, and as many for peers that name an id of ours.
+pub(super) const INBOXES: usize = 4;
+
+/// Messages that wait in one inbox, besides those being worked on. More are dropped.
+pub(super) const STRANGER_BACKLOG: usize = 1024;
+/// A peer's process that exits sends a DREQ for each of its connections, once and all at once.
+pub(super) const PEER_BACKLOG: usize = 16384;
+
+/// With this many messages in a port's send queue, nothing that a peer can provoke at will is added.
+pub(super) const SEND_BACKLOG: u32 = 4096;
+
+/// First transmissions to one destination that may be unanswered: a quarter of the MAD layer's
+/// default receive queue. More wait their turn.
+pub(super) const WINDOW: u32 = 128;
+
+/// Destinations are hashed onto this many windows per port.
+pub(super) const WINDOWS: usize = 32;
+
+/// How long a cached address handle may keep its GID entry and its choice of a bond's slave.
+pub(super) const HANDLE_LIFETIME_MS: i64 = 1000;

@@ -1,0 +1,14 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The communication management protocol of the InfiniBand specification, volume 1, chapter 12.
+
+#![forbid(unsafe_code)]
+
+pub(crate) mod connection;
+pub(crate) mod field;
+pub(crate) mod message;
+pub(crate) mod path;
+pub(crate) mod qp;
+pub(crate) mod reason;
+pub(crate) mod routing;
+pub(crate) mod time;

@@ -16,6 +16,8 @@ from .ktap import defer, equal, shared, wait_until
 from .rdma import free_port, rping, rping_server, wait_for_listener
 
 PERFTEST_ITERATIONS = 50
+# It has no option for another.
+UDADDY_PORT = 7174
 
 
 def _contains(output, *patterns):
@@ -88,8 +90,9 @@ def ucmatose_migrate(client, server):
 
 
 def udaddy(client, server):
-    serve, call = f"udaddy -b {server.ip4} -p", f"udaddy -s {server.ip4} -p"
-    for output in _exchange(client, server, serve, call):
+    listener = server.host.spawn(f"udaddy -b {server.ip4}")
+    wait_for_listener(server.host, UDADDY_PORT, listener)
+    for output in client.host.run(f"udaddy -s {server.ip4}"), listener.wait():
         _contains(output, "data transfers complete", "test complete", "return status 0")
 
 
@@ -222,13 +225,14 @@ def _rdma_core_tests():
     return tests
 
 
-def pyverbs(node, suite):
-    """Runs a file of rdma-core's tests, such as "test_cq". Returns the names that pass.
+def pyverbs(node, *suites):
+    """Runs files of rdma-core's tests, such as "test_cq". Returns the names that pass.
 
     With no GID named, it would skip every traffic test on iWARP.
     """
     output = node.host.run(
-        f"python3 {_rdma_core_tests()}/run_tests.py -v --dev {node.device} --gid 0 {suite}",
+        f"python3 {_rdma_core_tests()}/run_tests.py -v --dev {node.device} --gid 0 "
+        + " ".join(suites),
         timeout=600,
         check=False,
     )

@@ -29,7 +29,6 @@ pub use driver::{
         Deferred,
         Endpoint,
         PassOpenReq,
-        PortEvent,
         Server, //
     },
     connection::Tid,

@@ -45,8 +45,7 @@ use crate::{
 };
 use ferrule::{
     ActOpenReq,
-    Adapter,
-    PortEvent, //
+    Adapter, //
 };
 use kernel::{
     prelude::*,
@@ -154,10 +153,8 @@ pub(crate) struct Pd {
 struct PortWatch(DeviceHandle);
 
 impl ferrule::Client for PortWatch {
-    fn port_event(&self, event: PortEvent) {
-        if matches!(event, PortEvent::Removed) {
-            self.0.remove();
-        }
+    fn port_removed(&self) {
+        self.0.remove();
     }
 }
 

@@ -156,6 +156,11 @@ int rust_helper_skb_output_by(struct sk_buff *skb, struct net *net,
 
 /* The host's devices, routes and sockets */
 
+bool rust_helper_netdev_is_registered(const struct net_device *dev)
+{
+	return dev->reg_state == NETREG_REGISTERED;
+}
+
 bool rust_helper_netif_is_lag_port(const struct net_device *dev)
 {
 	return netif_is_lag_port(dev);
@@ -333,6 +338,7 @@ const int RUST_CONST_HELPER_MIB_TIME_WAIT_OVERFLOW = LINUX_MIB_TCPTIMEWAITOVERFL
 
 SOCK_GETTER(u32, state, sk->sk_state)
 SOCK_GETTER(int, error, sk->sk_err)
+SOCK_GETTER(int, queued, sk->sk_wmem_queued)
 SOCK_GETTER(bool, owned, sk->sk_lock.owned)
 SOCK_GETTER(bool, has_socket, sk->sk_socket)
 SOCK_GETTER(void *, user_data, sk->sk_user_data)
@@ -450,6 +456,7 @@ void rust_helper_sk_set_tclass(struct sock *sk, u8 tclass)
 void rust_helper_sk_set_atomic(struct sock *sk)
 {
 	sk->sk_allocation = GFP_ATOMIC | __GFP_NOWARN;
+	sk->sk_use_task_frag = false;
 }
 
 bool rust_helper_sk_stream_memory_free(const struct sock *sk)
@@ -485,6 +492,7 @@ void rust_helper_tcp_expire_rto(struct sock *sk)
 	tcp_reset_xmit_timer(sk, ICSK_TIME_RETRANS, 0, false);
 }
 
-const unsigned int RUST_CONST_HELPER_SPLICE_OWN_PAGES =
-	MSG_SPLICE_PAGES | MSG_NO_SHARED_FRAGS | MSG_DONTWAIT | MSG_NOSIGNAL;
+const unsigned int RUST_CONST_HELPER_SEND_BY_COPY = MSG_DONTWAIT | MSG_NOSIGNAL;
+const unsigned int RUST_CONST_HELPER_SEND_OWN_PAGES =
+	MSG_DONTWAIT | MSG_NOSIGNAL | MSG_SPLICE_PAGES | MSG_NO_SHARED_FRAGS;
 const size_t RUST_CONST_HELPER_GSO_PAYLOAD = GSO_LEGACY_MAX_SIZE - 1 - MAX_TCP_HEADER;

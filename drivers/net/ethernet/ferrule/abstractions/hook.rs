@@ -9,22 +9,16 @@ use super::{
     namespace::EngineDevice,
     skb::Skb, //
 };
-use core::ptr;
 use kernel::{
     error::to_result,
-    new_mutex,
     prelude::*,
     sync::{
         rcu,
-        Arc,
-        Mutex, //
+        Arc, //
     },
     types::Opaque, //
 };
-use rdma_support::net::{
-    notifier::{self, Event},
-    NetDevice, //
-};
+use rdma_support::net::NetDevice;
 
 /// Who gets a packet.
 pub(crate) enum Verdict<'a> {
@@ -50,7 +44,7 @@ pub(crate) trait Demux: Send + Sync + 'static {
 /// # Invariants
 ///
 /// `operations` are registered in `net`, with `demux` as their private data. The port is in `net`.
-struct Hooks<T: Demux> {
+pub(super) struct Hooks<T: Demux> {
     operations: KBox<Opaque<[bindings::nf_hook_ops; HOOKS]>>,
     net: *mut bindings::net,
     _demux: Arc<T>,
@@ -66,7 +60,7 @@ impl<T: Demux> Hooks<T> {
     ///
     /// The caller must hold RTNL, with `port` registered, and must drop the hooks no later than
     /// during the port's next `NETDEV_UNREGISTER`.
-    unsafe fn register(port: &NetDevice, demux: Arc<T>) -> Result<Self> {
+    pub(super) unsafe fn register(port: &NetDevice, demux: Arc<T>) -> Result<Self> {
         let net = port.net(&rcu::read_lock()).as_raw();
         let private = Arc::as_ptr(&demux).cast_mut().cast();
         let local_input = |family: u32| bindings::nf_hook_ops {
@@ -166,108 +160,5 @@ impl<T: Demux> Drop for Hooks<T> {
         };
         // SAFETY: It has no requirements.
         unsafe { bindings::synchronize_net() };
-    }
-}
-
-/// The owner of an [`Attachment`]. Its methods may sleep, but must not take RTNL.
-pub(crate) trait Watcher: Send + Sync + 'static {
-    /// The owner of the hooks.
-    type Demux: Demux;
-
-    /// Returns the port, always the same.
-    fn port(&self) -> &NetDevice;
-
-    /// Returns the demux to hook up, or refuses the port.
-    fn attach(&self) -> Result<Arc<Self::Demux>>;
-
-    /// Takes note of a change, and returns whether the hooks may stay.
-    fn changed(&self, event: Event) -> bool;
-
-    /// Called once the hooks are gone, while the port is still in its namespace.
-    fn detached(&self);
-}
-
-enum State<T: Demux> {
-    Waiting,
-    Refused(Error),
-    Hooked { _hooks: Hooks<T> },
-    Detached,
-}
-
-#[pin_data]
-struct Link<T: Watcher> {
-    watcher: Arc<T>,
-    #[pin]
-    state: Mutex<State<T::Demux>>,
-}
-
-struct Events<T: Watcher>(Arc<Link<T>>);
-
-impl<T: Watcher> notifier::Listener for Events<T> {
-    fn event(&self, device: &NetDevice, event: Event) {
-        let watcher = &*self.0.watcher;
-        if !ptr::eq(device, watcher.port()) {
-            return;
-        }
-        let mut state = self.0.state.lock();
-        match *state {
-            State::Waiting if event == Event::Register => {
-                // SAFETY: Notifiers hold RTNL, and the port is registered. The hooks go at
-                // `Unregister`, below, or before the registration does.
-                let hook = |demux| unsafe { Hooks::register(device, demux) };
-                *state = match watcher.attach().and_then(hook) {
-                    Ok(hooks) => State::Hooked { _hooks: hooks },
-                    Err(error) => State::Refused(error),
-                };
-            }
-            State::Hooked { .. } if event == Event::Unregister || !watcher.changed(event) => {
-                *state = State::Detached;
-                watcher.detached();
-            }
-            _ => (),
-        }
-    }
-}
-
-/// Keeps a port hooked until it is dropped or the port leaves. Making and dropping it take RTNL.
-pub(crate) struct Attachment<T: Watcher> {
-    registration: Option<Pin<KBox<notifier::Registration<Events<T>>>>>,
-    link: Arc<Link<T>>,
-}
-
-impl<T: Watcher> Attachment<T> {
-    /// Hooks the watcher's port.
-    pub(crate) fn new(watcher: Arc<T>) -> Result<Self> {
-        let link = pin_init!(Link {
-            watcher,
-            state <- new_mutex!(State::Waiting),
-        });
-        let link = Arc::pin_init(link, GFP_KERNEL)?;
-        let registration = notifier::Registration::new(Events(link.clone()));
-        let attachment = Self {
-            registration: Some(KBox::pin_init(registration, GFP_KERNEL)?),
-            link,
-        };
-        let outcome = match *attachment.link.state.lock() {
-            State::Hooked { .. } => Ok(()),
-            State::Refused(error) => Err(error),
-            State::Waiting | State::Detached => Err(ENODEV),
-        };
-        outcome.map(|()| attachment)
-    }
-}
-
-impl<T: Watcher> Drop for Attachment<T> {
-    fn drop(&mut self) {
-        // The replay at the end of a registration leaves out dying namespaces, so unhook here.
-        // The port's `Unregister` waits for the lock.
-        let mut state = self.link.state.lock();
-        let was_hooked = matches!(*state, State::Hooked { .. });
-        *state = State::Detached;
-        if was_hooked {
-            self.link.watcher.detached();
-        }
-        drop(state);
-        self.registration = None;
     }
 }

@@ -22,6 +22,9 @@ pub(crate) const GSO_PAYLOAD: usize = bindings::GSO_PAYLOAD;
 /// Enough for a record of 64 KiB even when only single pages can be had.
 const MAX_PIECES: usize = 20;
 
+/// The size below which a batch, or a send queue, is small.
+const SMALL: usize = 4096;
+
 /// The least that is worth using at the end of a page.
 const MIN_PIECE: u32 = 32;
 
@@ -102,8 +105,16 @@ impl Staging {
         if self.bytes == 0 || !tcp.can_send() {
             return;
         }
+        // A piece pins its whole page, yet TCP charges only its bytes. So that a peer that does not
+        // acknowledge cannot pin a page for each, small batches behind a queue go by copy.
+        // SAFETY: The socket is valid.
+        let copy = self.bytes < SMALL && unsafe { bindings::sk_queued(tcp.sk()) } as usize > SMALL;
         let mut message = bindings::msghdr {
-            msg_flags: bindings::SPLICE_OWN_PAGES,
+            msg_flags: if copy {
+                bindings::SEND_BY_COPY
+            } else {
+                bindings::SEND_OWN_PAGES
+            },
             ..Default::default()
         };
         let (pieces, source) = (self.pieces.as_ptr(), bindings::ITER_SOURCE);

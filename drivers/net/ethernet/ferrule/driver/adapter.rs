@@ -8,14 +8,13 @@ use super::{
         Client,
         Endpoint,
         PassOpenReq,
-        PortEvent,
         Server, //
     },
     connection::Tid,
     engine::Engine,
     listener::Stid,
     open,
-    registry::Claim,
+    registry::REGISTRY,
     stats::{
         Counters,
         Stats, //
@@ -23,7 +22,7 @@ use super::{
     tables::Tables, //
 };
 use crate::abstractions::{
-    hook::{
+    attachment::{
         Attachment,
         Watcher, //
     },
@@ -71,10 +70,9 @@ fn refuse(name: &CStr, port: &NetDevice, error: Error, cause: &str) -> Error {
     error
 }
 
-struct PortWatcher {
+pub(super) struct PortWatcher {
     engine: Arc<Engine>,
     client: Arc<dyn Client>,
-    was_up: AtomicFlag,
     /// The client is dropping the adapter, and needs no word of that.
     closing: AtomicFlag,
 }
@@ -89,34 +87,30 @@ impl Watcher for PortWatcher {
     fn attach(&self) -> Result<Arc<Engine>> {
         check_port(&self.engine.stats().name, self.port())?;
         self.engine.namespace.set_mtu(self.port().mtu())?;
-        self.was_up.store(self.port().is_active(), Relaxed);
         Ok(self.engine.clone())
     }
 
     fn changed(&self, event: Event) -> bool {
         let (name, port) = (&*self.engine.stats().name, self.port());
-        let is_up = port.is_active();
-        self.client.port_event(match event {
+        match event {
             Event::ChangeUpper => return check_port(name, port).is_ok(),
-            Event::ChangeAddr => PortEvent::AddressChanged,
-            Event::ChangeMtu => {
-                // This sets the MSS that new connections announce. The L2T limits what they send.
-                if let Err(error) = self.engine.namespace.set_mtu(port.mtu()) {
-                    pr_warn_ratelimited!("{}: cannot follow the MTU: {:?}\n", name, error);
-                }
-                PortEvent::MtuChanged
-            }
-            _ if self.was_up.xchg(is_up, Relaxed) == is_up => return true,
-            _ if is_up => PortEvent::Up,
-            _ => PortEvent::Down,
-        });
+            // This sets the MSS that new connections announce. The L2T limits what they send.
+            Event::ChangeMtu => self
+                .engine
+                .namespace
+                .set_mtu(port.mtu())
+                .unwrap_or_else(|error| {
+                    pr_warn_ratelimited!("{}: cannot follow the MTU: {:?}\n", name, error)
+                }),
+            _ => (),
+        }
         true
     }
 
     fn detached(&self) {
         self.engine.detach();
         if !self.closing.load(Relaxed) {
-            self.client.port_event(PortEvent::Removed);
+            self.client.port_removed();
         }
     }
 }
@@ -131,7 +125,6 @@ pub struct Adapter {
     _control_queue: WorkQueue,
     _data_queue: WorkQueue,
     _attachment: Attachment<PortWatcher>,
-    _claim: Claim,
     watcher: Arc<PortWatcher>,
 }
 
@@ -141,10 +134,7 @@ impl Adapter {
     /// If the port is not fit for one, the log says why.
     pub fn new(port: &NetDevice, name: &CStr, client: Arc<dyn Client>) -> Result<Self> {
         check_port(name, port)?;
-        let claim = Claim::new(port).map_err(|error| match error {
-            EEXIST => refuse(name, port, error, "it has an adapter already"),
-            _ => error,
-        })?;
+        let registry = REGISTRY.get().ok_or(ENODEV)?;
         let stats = Stats {
             name: CString::try_from(name)?,
             counters: Counters::new(),
@@ -155,16 +145,22 @@ impl Adapter {
         let watcher = PortWatcher {
             engine: Engine::new(port, stats, &control_queue, &data_queue)?,
             client,
-            was_up: AtomicFlag::new(false),
             closing: AtomicFlag::new(false),
         };
         let watcher = Arc::new(watcher, GFP_KERNEL)?;
+        let tables = Tables::new(&registry.debugfs, &watcher.engine)?;
+        let attachment = registry
+            .ports
+            .attach(watcher.clone())
+            .map_err(|error| match error {
+                EEXIST => refuse(name, port, error, "it has an adapter already"),
+                _ => error,
+            })?;
         Ok(Self {
-            _tables: Tables::new(claim.debugfs(), &watcher.engine)?,
-            _attachment: Attachment::new(watcher.clone())?,
+            _tables: tables,
+            _attachment: attachment,
             _control_queue: control_queue,
             _data_queue: data_queue,
-            _claim: claim,
             watcher,
         })
     }

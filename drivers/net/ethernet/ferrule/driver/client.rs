@@ -13,31 +13,18 @@ use kernel::{
     sync::Arc, //
 };
 
-/// What has happened to an adapter's port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PortEvent {
-    /// It is up and has a carrier.
-    Up,
-    /// It is down, or has lost its carrier.
-    Down,
-    /// Its MTU has changed.
-    MtuChanged,
-    /// Its link address has changed.
-    AddressChanged,
-    /// It was deleted, left its namespace, or joined a bond or a bridge. Its connections are being
-    /// aborted. The adapter holds the device, so the client must drop it soon, but not from here.
-    Removed,
-}
-
 /// The user of an [`Adapter`](crate::Adapter).
 pub trait Client: Send + Sync {
-    /// Called under RTNL, perhaps before the adapter has been returned.
-    fn port_event(&self, event: PortEvent);
+    /// The port was deleted, left its namespace, or joined a bond or a bridge.
+    ///
+    /// Its connections are being aborted. The adapter holds the device, so the client must drop it
+    /// soon, but not from here: this is called under RTNL, perhaps before the adapter is returned.
+    fn port_removed(&self);
 }
 
 /// PASS_OPEN_REQ: listen.
 pub struct PassOpenReq {
-    /// The address, which may be a wildcard. Port zero asks for any free port.
+    /// The address, which may be a wildcard.
     pub local: SocketAddr,
     /// How many handshakes may be under way, within the adapter's own bounds.
     pub backlog: u32,

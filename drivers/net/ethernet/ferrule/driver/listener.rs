@@ -9,7 +9,6 @@ use super::{
     },
     engine::{
         canonical,
-        scoped,
         Engine, //
     },
     open,
@@ -138,7 +137,7 @@ impl Drop for Closer {
 ///
 /// Dropping it is CLOSE_LISTSRV_REQ. That sleeps until no call of the server is running, so it
 /// must not be done from one. Accepted connections live on.
-pub struct Stid(Option<Closer>, SocketAddr);
+pub struct Stid(Option<Closer>);
 
 impl Stid {
     pub(super) fn open(
@@ -152,9 +151,7 @@ impl Stid {
             .cpl_with(Opcode::PassOpenReq, id, format_args!(" {local}"));
         let closer = Self::listen(engine, id, req, server);
         engine.stats().cpl_status(Opcode::PassOpenRpl, id, &closer);
-        let closer = closer?;
-        let local = scoped(closer.0.local, engine.port().device.ifindex());
-        Ok(Self(Some(closer), local))
+        Ok(Self(Some(closer?)))
     }
 
     fn listen(
@@ -182,11 +179,6 @@ impl Stid {
         }
         closer.0.listen(reservation, req.tos)?;
         Ok(closer)
-    }
-
-    /// Returns the address, with the port that was taken.
-    pub fn local(&self) -> SocketAddr {
-        self.1
     }
 }
 

@@ -1,0 +1,197 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The wrappers against the real stack: a connection inside one engine, whose wire is a mirror.
+
+use super::{
+    namespace::{EngineDevice, Namespace, Transmit},
+    skb::Skb,
+    socket::{Acceptor, ListeningSocket, Socket},
+    staging::{Full, Staging},
+    stream::{Events, Stream, WatchedSocket},
+    tcp::Tcp, //
+};
+use core::net::SocketAddr;
+use kernel::{
+    prelude::*,
+    sync::{rcu, Arc},
+    time::{delay::fsleep, Delta}, //
+};
+use rdma_support::Counter;
+
+struct Mirror;
+
+impl Transmit for Mirror {
+    fn transmit(&self, skb: Skb, device: &EngineDevice, _rcu: &rcu::Guard) {
+        skb.receive_soon(device);
+    }
+}
+
+impl Acceptor for Counter {
+    fn connection_ready(this: &Arc<Self>) {
+        this.inc();
+    }
+}
+
+struct End {
+    stream: Stream<Staging>,
+    arrivals: Counter,
+}
+
+impl Events for End {
+    type Data = Staging;
+
+    fn stream(&self) -> &Stream<Staging> {
+        &self.stream
+    }
+
+    fn data_ready(this: &Arc<Self>, _tcp: &mut Tcp, _data: &mut Staging) {
+        this.arrivals.inc();
+    }
+
+    fn data_deferred(_this: &Arc<Self>) {}
+
+    fn write_space(_this: &Arc<Self>) {}
+
+    fn state_change(_this: &Arc<Self>) {}
+}
+
+impl End {
+    fn watch(socket: Socket) -> Result<(Arc<Self>, WatchedSocket<Self>)> {
+        let end = Self {
+            stream: Stream::new(&socket, Staging::new())?,
+            arrivals: Counter::new(),
+        };
+        let end = Arc::new(end, GFP_KERNEL)?;
+        Ok((end.clone(), WatchedSocket::new(socket, end)))
+    }
+
+    fn with<R>(&self, work: impl FnOnce(&mut Tcp, &mut Staging) -> R) -> Result<R> {
+        self.stream.try_with(work).ok_or(EBUSY)
+    }
+
+    /// Reads until `bytes` is full, in odd pieces, and leaves the rest queued.
+    fn read(&self, mut bytes: &mut [u8]) -> Result {
+        wait_for(|| {
+            let read = self.with(|tcp, _| {
+                tcp.receive(|rx| {
+                    while rx.remaining() != 0 && !bytes.is_empty() {
+                        let run = rx.take(bytes.len().min(999));
+                        let (now, later) = core::mem::take(&mut bytes).split_at_mut(run.len());
+                        now.copy_from_slice(run);
+                        bytes = later;
+                    }
+                })
+            });
+            read.is_ok() && bytes.is_empty()
+        })
+    }
+}
+
+fn wait_for(mut condition: impl FnMut() -> bool) -> Result {
+    let met = (0..2000).any(|_| {
+        fsleep(Delta::from_millis(5));
+        condition()
+    });
+    met.then_some(()).ok_or(ETIMEDOUT)
+}
+
+struct Pair {
+    near: Arc<End>,
+    far: Arc<End>,
+    near_socket: Option<WatchedSocket<End>>,
+    _far_socket: WatchedSocket<End>,
+    _namespace: Namespace<Mirror>,
+}
+
+fn connected_pair(server: SocketAddr) -> Result<Pair> {
+    let namespace = Namespace::new(Arc::new(Mirror, GFP_KERNEL)?)?;
+    let bound = |port| Socket::transparent(namespace.net(), (server.ip(), port).into(), 0);
+    let handshakes = Arc::new(Counter::new(), GFP_KERNEL)?;
+    let listener = ListeningSocket::new(bound(server.port())?, 1, handshakes.clone())?;
+    let (near, near_socket) = End::watch(bound(1)?)?;
+    near_socket.connect(server)?;
+    wait_for(|| handshakes.get() != 0)?;
+    let (far, far_socket) = End::watch(listener.accept()?)?;
+    drop(listener);
+    Ok(Pair {
+        near,
+        far,
+        near_socket: Some(near_socket),
+        _far_socket: far_socket,
+        _namespace: namespace,
+    })
+}
+
+#[kunit_tests(ferrule_stream)]
+mod stream {
+    use super::*;
+    use crate::protocol::lifecycle::Transport;
+
+    #[test]
+    fn records_cross_pages_and_a_failed_one_leaves_no_byte() -> Result {
+        let pair = connected_pair(([0xfd; 16], 7).into())?;
+        let mut sent = KVVec::from_elem(0u8, 40_000, GFP_KERNEL)?;
+        for (index, byte) in sent.iter_mut().enumerate() {
+            *byte = (index % 251) as u8;
+        }
+        let outcomes = pair.near.with(|tcp, staging| {
+            let head = staging.append(tcp, |record| record.copy(&sent[..100]));
+            let spoilt = staging.append(tcp, |record| record.copy(&sent).and(Err(Full)));
+            let tail = staging.append(tcp, |record| record.copy(&sent[100..]));
+            [head, spoilt, tail].map(|(result, _)| result.is_ok())
+        })?;
+        assert_eq!(outcomes, [true, false, true]);
+        wait_for(|| {
+            pair.near.with(|tcp, staging| {
+                staging.flush(tcp);
+                staging.bytes()
+            }) == Ok(0)
+        })?;
+
+        let mut received = KVVec::from_elem(0u8, sent.len(), GFP_KERNEL)?;
+        let (head, tail) = received.split_at_mut(7);
+        pair.far.read(head)?;
+        pair.far.read(tail)?;
+        assert!(received[..] == sent[..]);
+        assert_eq!(pair.far.with(|tcp, _| tcp.unread())?, 0);
+        assert!(pair.far.arrivals.get() != 0);
+        Ok(())
+    }
+
+    #[test]
+    fn work_on_a_socket_cannot_nest() -> Result {
+        let pair = connected_pair(([10, 0, 0, 1], 7).into())?;
+        let ends = [&pair.near, &pair.far];
+        let inside = pair
+            .near
+            .with(|_, _| ends.map(|end| (end.stream.is_entered(), end.with(|_, _| ()))))?;
+        assert_eq!(inside, [(true, Err(EBUSY)), (false, Err(EBUSY))]);
+        assert!(!pair.near.stream.is_entered());
+        Ok(())
+    }
+
+    #[test]
+    fn dropping_a_socket_resets_it_and_leaves_its_stream_inert() -> Result {
+        let mut pair = connected_pair(([10, 0, 0, 1], 7).into())?;
+        pair.near_socket = None;
+        wait_for(|| pair.far.with(|tcp, _| tcp.transport()) == Ok(Transport::Failed(ECONNRESET)))?;
+        let unsent = pair.near.with(|tcp, staging| {
+            let _ = staging.append(tcp, |record| record.copy(b"late"));
+            staging.flush(tcp);
+            tcp.resume();
+            staging.bytes()
+        })?;
+        assert_eq!(unsent, 4);
+        Ok(())
+    }
+
+    #[test]
+    fn placeholders_share_a_port_only_with_each_other() -> Result {
+        let namespace = Namespace::new(Arc::new(Mirror, GFP_KERNEL)?)?;
+        let (net, address) = (namespace.net(), ([10, 0, 0, 1], 7).into());
+        let _wildcard = Socket::placeholder(net, ([0; 4], 7).into(), 0)?;
+        let _specific = Socket::placeholder(net, address, 0)?;
+        assert_eq!(Socket::transparent(net, address, 0).err(), Some(EADDRINUSE));
+        Ok(())
+    }
+}

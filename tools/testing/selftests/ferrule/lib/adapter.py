@@ -1,0 +1,152 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Fixtures of the adapter's tests: its tables, and packets made by hand."""
+
+import contextlib
+import errno
+import ipaddress
+import itertools
+import socket
+import struct
+
+from .iwarp_peer import TIMEOUT
+from .kernel import DEBUGFS
+from .ktap import defer, equal
+
+SYN, RST, ACK = 0x02, 0x04, 0x10
+ETHERTYPES = {4: 0x0800, 6: 0x86DD}
+_source_ports = itertools.count(1024)
+
+
+def table(node, name):
+    """Returns a debugfs table as a dict for each row. The last column takes what is left."""
+    head, *rows = (DEBUGFS / "ferrule" / node.device / name).read_text().splitlines()
+    columns = head.split()
+    return [dict(zip(columns, row.split(None, len(columns) - 1), strict=True)) for row in rows]
+
+
+def host_segments(node):
+    """Returns how many segments the host's own TCP has received and sent."""
+    with node.host.entered(), open("/proc/thread-self/net/snmp") as snmp:
+        tcp = dict(zip(*(line.split() for line in snmp if line.startswith("Tcp:")), strict=True))
+    return int(tcp["InSegs"]), int(tcp["OutSegs"])
+
+
+@contextlib.contextmanager
+def unseen_by_host(*nodes):
+    before = [host_segments(node) for node in nodes]
+    yield
+    equal([host_segments(node) for node in nodes], before, "segments of the hosts' TCP")
+
+
+@contextlib.contextmanager
+def refused(number=errno.EADDRINUSE):
+    try:
+        yield
+    except OSError as error:
+        equal(errno.errorcode[error.errno], errno.errorcode[number], "error")
+    else:
+        raise AssertionError(f"no {errno.errorcode[number]}")
+
+
+def host_socket(host, *kind):
+    with host.entered():
+        made = socket.socket(*kind)
+    defer(made.close)
+    made.settimeout(TIMEOUT)
+    return made
+
+
+def tcp_listener(host, address, port=0, option=None):
+    made = host_socket(host, socket.AF_INET6 if ":" in address else socket.AF_INET)
+    if option:
+        made.setsockopt(socket.SOL_SOCKET, option, 1)
+    made.bind((address, port))
+    made.listen()
+    return made
+
+
+def tcp_flow(client, listener, address):
+    """Connects from a host to a TCP listener, and returns both sockets."""
+    near = host_socket(client)
+    near.connect((address, listener.getsockname()[1]))
+    far = listener.accept()[0]
+    defer(far.close)
+    far.settimeout(TIMEOUT)
+    return near, far
+
+
+def check_flows(near, far):
+    for sender, receiver in (near, far), (far, near):
+        sender.sendall(b"plain TCP")
+        equal(receiver.recv(100), b"plain TCP", "data")
+
+
+def checksum(data):
+    words = int.from_bytes(data + bytes(len(data) % 2)) % 0xFFFF
+    return struct.pack("!H", -words % 0xFFFF)
+
+
+class Wire:
+    """Sends packets from one node's device to another's, and reads the answers."""
+
+    def __init__(self, sender, receiver, family=4):
+        self.family = family
+        self.source, self.target = (
+            ipaddress.ip_address(node.address(family)).packed for node in (sender, receiver)
+        )
+        self._socket, theirs = (
+            host_socket(node.host, socket.AF_PACKET, socket.SOCK_DGRAM, 0)
+            for node in (sender, receiver)
+        )
+        self._socket.bind((sender.netdev, ETHERTYPES[family]))
+        theirs.bind((receiver.netdev, 0))
+        self._to = (sender.netdev, ETHERTYPES[family], 0, 0, theirs.getsockname()[4])
+
+    def send(self, *packets):
+        for packet in packets:
+            self._socket.sendto(packet, self._to)
+
+    def ip(self, protocol, payload, fragment=0, ends=None):
+        ends = ends or self.source + self.target
+        if self.family == 6:
+            return struct.pack("!IHBB", 6 << 28, len(payload), protocol, 64) + ends + payload
+        head = struct.pack("!BBHHHBB", 0x45, 0, 20 + len(payload), 1, fragment, 64, protocol)
+        return head + checksum(head + ends) + ends + payload
+
+    def _pseudo_header(self, protocol, length):
+        return self.source + self.target + struct.pack("!HH", protocol, length)
+
+    def syn(self, port):
+        """Returns a SYN from a port of its own, without an IP header."""
+        head = struct.pack("!HHIIBBH", next(_source_ports), port, 1, 0, 10 << 4, SYN, 1000)
+        tail = bytes(2) + b"\x01" * 20
+        return head + checksum(self._pseudo_header(socket.IPPROTO_TCP, 40) + head + tail) + tail
+
+    def fragments(self, segment, split=24):
+        """Returns a segment as two IP fragments."""
+        parts = (0, 1, segment[:split]), (split, 0, segment[split:])
+        if self.family == 4:
+            return [self.ip(6, part, more << 13 | start // 8) for start, more, part in parts]
+        return [
+            self.ip(44, struct.pack("!BBH", 6, 0, start | more) + segment[:4] + part)
+            for start, more, part in parts
+        ]
+
+    def too_big(self, quote, mtu):
+        """Returns an ICMP "fragmentation needed" that quotes an IPv4 packet."""
+        head, tail = bytes([3, 4]), struct.pack("!I", mtu) + quote[:28]
+        return self.ip(socket.IPPROTO_ICMP, head + checksum(head + tail) + tail)
+
+    def next_segment(self):
+        """Returns the next TCP packet that arrives, and its TCP header."""
+        while True:
+            packet = self._socket.recv(2000)
+            protocol, start = (packet[9], 20) if self.family == 4 else (packet[6], 40)
+            if protocol == socket.IPPROTO_TCP:
+                return packet, packet[start : start + 20]
+
+    def answer_to(self, syn):
+        """Returns the flags of the answer to a SYN."""
+        while (header := self.next_segment()[1])[2:4] != syn[:2]:
+            pass
+        return header[13]

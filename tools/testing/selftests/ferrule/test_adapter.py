@@ -1,0 +1,281 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""The offload adapter: the ports that it refuses, and how it keeps apart from the host."""
+
+import errno
+import re
+import socket
+import struct
+import time
+
+from lib.adapter import (
+    check_flows,
+    refused,
+    table,
+    tcp_flow,
+    tcp_listener,
+    unseen_by_host,
+)
+from lib.host import MAIN, Namespace
+from lib.iwarp import Rig, borrow_app, connect_apps, counted, counter, link, start_app
+from lib.iwarp_wire import Op
+from lib.kernel import KernelLog, Trace
+from lib.ktap import case, defer, equal, main, shared, wait_until
+from lib.rdma import add_device, free_port, rping, veth_pair
+from lib.verbs import Cm
+
+
+@shared
+def unfit_ports():
+    host = Namespace("unfit")
+    host.ip(
+        "link add bond0 type bond",
+        "link add br0 type bridge",
+        "link add slave type veth peer member",
+        "link set slave master bond0",
+        "link set member master br0",
+        "link add taken type dummy",
+    )
+    add_device(host, "ferrule", "taken")
+    return host
+
+
+CAUSES = {
+    "lo": "it is not an Ethernet device",
+    "slave": "it is a bond slave",
+    "member": "it is a bridge port",
+    "taken": "it has an adapter already",
+}
+
+
+@case(each=CAUSES)
+def port_is_refused(netdev):
+    host, log = unfit_ports(), KernelLog()
+    host.fails(f"rdma link add unfit type ferrule netdev {netdev}")
+    assert f"unfit: cannot use {netdev}: {CAUSES[netdev]}" in log.text, log.text
+    assert "unfit" not in host.run("rdma link")
+
+
+@case(debug=True)
+def host_tcp_flows_beside_rdma_and_sees_none_of_it():
+    rig = Rig()
+    flow = tcp_flow(rig.plain.host, tcp_listener(rig.node.host, rig.node.ip4), rig.node.ip4)
+    with unseen_by_host(rig.node), counted(rig.node, "demux_ingress"):
+        sessions = [rig.establish(role) for role in ("initiator", "responder")]
+        for session in sessions:
+            session.check_traffic()
+    for session in sessions:
+        check_flows(*flow)
+        session.check_traffic()
+    # The host's delayed acknowledgements must not fall into a later case.
+    for end in flow:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+@case(each=[4, 6])
+def hosts_count_no_segment_of_an_rping(family):
+    nodes = link("ferrule", "ferrule")
+    with unseen_by_host(*nodes), counted(nodes[0], "tcp_in_segs"):
+        with counted(nodes[0], "tcp_out_segs"):
+            rping(*nodes, family)
+
+
+@case()
+def host_flow_cannot_be_taken():
+    rig = Rig()
+    listener = tcp_listener(rig.plain.host, rig.plain.ip4)
+    near, far = tcp_flow(rig.node.host, listener, rig.plain.ip4)
+    local, peer = near.getsockname(), near.getpeername()
+    with counted(rig.node, "port_conflicts"):
+        output = rig.node.host.fails(f"connect_from {local[0]} {local[1]} {peer[0]} {peer[1]}")
+    assert "Address already in use" in output, output
+    with refused():
+        rig.app.listen(*local)
+    check_flows(near, far)
+
+
+ADDRESSES = [
+    ("10.0.0.2", "10.0.0.2"),
+    ("0.0.0.0", "10.0.0.2"),
+    ("10.0.0.2", "0.0.0.0"),
+    ("fd00::2", "fd00::2"),
+    ("0.0.0.0", "::"),
+]
+OPTIONS = [None, socket.SO_REUSEADDR, socket.SO_REUSEPORT]
+
+
+@case(each=ADDRESSES)
+def second_listener_gets_eaddrinuse(tcp_address, rdma_address):
+    rig = Rig()
+    for option in OPTIONS:
+        port = free_port()
+        tcp_listener(rig.node.host, tcp_address, port, option)
+        with refused():
+            rig.app.listen(rdma_address, port)
+
+        port = free_port()
+        listener = rig.app.listen(rdma_address, port)
+        with refused():
+            tcp_listener(rig.node.host, tcp_address, port, option)
+        rig.app.destroy_id(listener)
+        tcp_listener(rig.node.host, tcp_address, port, option)
+
+
+@case()
+def payload_shaped_like_a_cpl_is_only_payload():
+    rig = Rig()
+    session = rig.establish("responder")
+    tid = int(table(rig.node, "connections")[-1]["tid"])
+    payload = b"".join(struct.pack("!I12x", opcode << 24 | tid) for opcode in range(256))
+    target = rig.app.region(len(payload))
+    trace = Trace("ferrule")
+    session.qp.post_recv(target.sge())
+    session.peer.post(Op.SEND, payload)
+    session.qp.recv_cq.next()
+    equal(target.read(), payload, "data")
+    equal({line.split()[3] for line in trace.lines() if f" tid {tid} " in line + " "}, {"RX_DATA"})
+    session.check_traffic()
+
+
+@case(debug=True)
+def first_payload_that_is_not_mpa_ends_only_that_connection():
+    rig = Rig()
+    port = rig.listen()
+    with counted(rig.node, "cpl_abort_req"), counted(rig.node, "cpl_abort_rpl_rss"):
+        stranger = rig.dial(port)
+        stranger.put(b"GET / HTTP/1.1\r\nHost: 10.0.0.2\r\n\r\n")
+        with refused(errno.ECONNRESET):
+            stranger.socket.recv(1)
+    rig.establish("responder", port=port).check_traffic()
+
+
+@case()
+def urgent_data_ends_the_connection():
+    session = Rig().establish("responder")
+    session.peer.socket.send(b"!", socket.MSG_OOB)
+    session.check_ended()
+
+
+@case()
+def wildcard_listens_in_two_namespaces():
+    nodes, port = link("ferrule", "ferrule"), free_port()
+    apps = [borrow_app(node) for node in nodes]
+    apps[1].listen("0.0.0.0", port)
+    equal([row["local"] for row in table(nodes[1], "listeners")], [f"0.0.0.0:{port}"])
+    equal(table(nodes[0], "listeners"), [], "the other namespace's listeners")
+    apps[0].listen("0.0.0.0", port)
+    for client, server, node in (*apps, nodes[1]), (*reversed(apps), nodes[0]):
+        client.qp(client.resolve(node.ip4, port)).connect()
+        server.expect(Cm.CONNECT_REQUEST)
+
+
+@case()
+def connect_to_a_silent_peer_returns_at_once():
+    rig, port = Rig(), free_port()
+    rule = f"chain in {{ type filter hook input priority 0; tcp dport {port} drop; }};"
+    rig.plain.host.run(f"nft 'table inet silent {{ {rule} }}'")
+    defer(rig.plain.host.run, "nft delete table inet silent")
+    qp = rig.app.qp(rig.app.resolve(rig.plain.ip4, port))
+
+    def states():
+        return [row["state"] for row in table(rig.node, "connections") if f":{port}" in row["peer"]]
+
+    with counted(rig.node, "tcp_retransmits"):
+        qp.connect()
+        equal(states(), ["SYN-SENT"])
+    started = time.monotonic()
+    rig.app.clear()
+    wait_until(lambda: not states(), "the ATID's release")
+    assert time.monotonic() - started < 20, "the destroy waited for TCP"
+
+
+@case()
+def connect_to_nobody_is_refused():
+    rig = Rig()
+    with counted(rig.node, "cpl_act_open_rpl"):
+        qp = rig.app.qp(rig.app.resolve(rig.plain.ip4, free_port()))
+        qp.connect()
+        equal(qp.expect(Cm.REJECTED).status, -errno.ECONNREFUSED)
+
+
+@case(each=["eth0", "eth0.7"])
+def vlan_works_with_the_adapter_on(netdev):
+    nodes = veth_pair(None, None)
+    for number, node in enumerate(nodes, 1):
+        node.ip4 = f"10.7.0.{number}"
+        node.host.ip(
+            "link add eth0.7 link eth0 up type vlan id 7",
+            f"address add {node.ip4}/24 dev eth0.7",
+        )
+    # The peer has its address on the VLAN alone, and ignores what has no tag.
+    plain = nodes[0]
+    rule = "chain in { type filter hook input priority 0; iif eth0 ip protocol tcp drop; };"
+    plain.host.run(f"nft 'table ip untagged {{ {rule} }}'")
+    nodes[1].netdev = netdev
+    rig = Rig(nodes=(plain, nodes[1].attach("ferrule")))
+    with unseen_by_host(rig.node):
+        for role in "initiator", "responder":
+            rig.establish(role).check_traffic()
+    equal([row["vlan"] for row in table(rig.node, "l2t")], ["7" if netdev == "eth0" else "0"])
+    # Connections must not keep the VLAN from going.
+    rig.node.host.ip("link delete eth0.7")
+
+
+@case()
+def unprivileged_user_cannot_take_a_privileged_port():
+    rig = Rig()
+    MAIN.run("chmod a+rw /dev/infiniband/*")
+    nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups"
+    floor = "/proc/sys/net/ipv4/ip_unprivileged_port_start"
+    defer(rig.node.host.run, f"echo 1024 > {floor}")
+    # rdma_cm guards only the ports below 1024, so this refusal is the adapter's.
+    rig.node.host.run(f"echo 2000 > {floor}")
+    for port in 999, 1999:
+        output = rig.node.host.fails(f"{nobody} rping -s -a {rig.node.ip4} -p {port}")
+        assert "Permission denied" in output, output
+    rig.app.listen(rig.node.ip4, 999)
+    rig.establish("responder", port=999).check_traffic()
+
+
+ACTIVE = "ACT_OPEN_REQ L2T_WRITE_REQ L2T_WRITE_RPL ACT_ESTABLISH"
+PASSIVE = """PASS_OPEN_REQ PASS_OPEN_RPL L2T_WRITE_REQ L2T_WRITE_RPL PASS_ACCEPT_REQ PASS_ACCEPT_RPL
+    PASS_ESTABLISH CLOSE_LISTSRV_REQ CLOSE_LISTSRV_RPL"""
+BOTH = "TX_DATA RX_DATA CLOSE_CON_REQ PEER_CLOSE CLOSE_CON_RPL TID_RELEASE"
+
+
+@case(debug=True)
+def trace_counters_and_tables_show_a_connection():
+    client, server = nodes = veth_pair("ferrule", "ferrule")
+    apps, trace = [start_app(node) for node in nodes], Trace("ferrule")
+    near, far = connect_apps(*apps, server.ip4)
+
+    (listener,), (active,) = table(server, "listeners"), table(client, "connections")
+    (passive,), (l2t,) = table(server, "connections"), table(client, "l2t")
+    equal([active["peer"], passive["local"]], [listener["local"]] * 2)
+    equal((active["state"], active["mss"], active["l2t"]), ("ESTABLISHED", "1448", l2t["l2t"]))
+    assert int(active["rtt_us"]) > 0
+    mac = re.search(r"ether (\S+)", server.host.run("ip link show eth0"))[1]
+    equal((l2t["destination"], l2t["next_hop"]), (server.ip4, f"{mac} mtu 1500"))
+    equal(table(server, "ports"), [{"local": listener["local"], "users": "2"}])
+
+    near.disconnect()
+    for qp in near, far:
+        qp.expect(Cm.DISCONNECTED)
+    for node, app in zip(nodes, apps, strict=True):
+        wait_until(lambda node=node: counter(node, "cpl_tid_release"), "TID_RELEASE")
+        app.clear()
+    for node, expected in (client, ACTIVE), (server, PASSIVE):
+        traced = [line.split()[3] for line in trace.lines() if line.split()[1] == node.device]
+        for name in f"{expected} {BOTH}".split():
+            assert name in traced, f"{node.device} traced no {name}: {traced}"
+        for name in set(traced):
+            wait_until(
+                lambda n=node, name=name, times=traced.count(name): (
+                    counter(n, f"cpl_{name.lower()}") == times
+                ),
+                f"the count of {name}",
+            )
+        equal([table(node, name) for name in ("listeners", "connections", "l2t")], [[]] * 3)
+
+
+main()

@@ -147,8 +147,7 @@ class Peer:
     def send_rtr(self, kind: Rtr) -> None:
         """The STag is one that names nothing: an empty access is not checked."""
         if kind == Rtr.READ:
-            if self.read(stag=1, offset=0, size=0):
-                raise WireError("the response to a Read RTR is not empty")
+            self.request_read(stag=1, offset=0, size=0)
         elif kind == Rtr.WRITE:
             self.post(Op.WRITE, stag=1)
         else:

@@ -163,9 +163,7 @@ class Qp:
         flags: int = Flags.SIGNALED,
         wr_id: int = 0,
     ) -> None:
-        self.app.call(
-            "post_send", self.handle, wr_id, opcode, flags, address, rkey, *sum(sges, ())
-        )
+        self.app.call("post_send", self.handle, wr_id, opcode, flags, address, rkey, *sum(sges, ()))
 
     def post_recv(self, *sges: Sge, wr_id: int = 0) -> None:
         self.app.call("post_recv", self.handle, 0, wr_id, *sum(sges, ()))

@@ -71,7 +71,7 @@ static struct sockaddr *address(void)
 	struct addrinfo *found;
 
 	if (getaddrinfo(host, word(), &hints, &found))
-		error(1, 0, "bad address %s", host);
+		error(1, 0, "cannot parse %s", host);
 	memcpy(&storage, found->ai_addr, found->ai_addrlen);
 	freeaddrinfo(found);
 	return (struct sockaddr *)&storage;
@@ -94,22 +94,22 @@ static int sge_list(struct ibv_sge *list)
 static int created(void *new)
 {
 	if (!new)
-		return errno;
+		return -errno;
 	result(new);
 	return 0;
 }
 
-/* librdmacm returns -1 and sets errno; providers return an errno of either sign. */
+/* librdmacm returns -1 and sets errno. */
 static int cm_status(int status)
 {
-	return status ? errno : 0;
+	return status ? -errno : 0;
 }
 
 static int wait_readable(int fd)
 {
 	struct pollfd wanted = { .fd = fd, .events = POLLIN };
 
-	return poll(&wanted, 1, number()) == 1 ? 0 : ETIMEDOUT;
+	return poll(&wanted, 1, number()) == 1 ? 0 : -ETIMEDOUT;
 }
 
 static int do_query_device(void)
@@ -145,7 +145,7 @@ static int do_reg_mr(void)
 	struct ibv_mr *mr = ibv_reg_mr_iova2(pd, start, length, iova, number());
 
 	if (!mr)
-		return errno;
+		return -errno;
 	result(mr);
 	result(mr->lkey);
 	result(mr->rkey);
@@ -191,11 +191,11 @@ static int do_poll_cq(void)
 
 	while (!(count = ibv_poll_cq(cq, 1, &wc))) {
 		if (milliseconds() >= deadline)
-			return ETIMEDOUT;
+			return -ETIMEDOUT;
 		usleep(1000);
 	}
 	if (count < 0)
-		return EIO;
+		return -EIO;
 	result(wc.wr_id);
 	result(wc.status);
 	result(wc.opcode);
@@ -210,9 +210,9 @@ static int do_cq_event(void)
 	void *unused;
 
 	if (wait_readable(completions->fd))
-		return ETIMEDOUT;
+		return -ETIMEDOUT;
 	if (ibv_get_cq_event(completions, &cq, &unused))
-		return errno;
+		return -errno;
 	ibv_ack_cq_events(cq, 1);
 	result(cq);
 	return 0;
@@ -223,9 +223,9 @@ static int do_async_event(void)
 	struct ibv_async_event event;
 
 	if (wait_readable(context->async_fd))
-		return ETIMEDOUT;
+		return -ETIMEDOUT;
 	if (ibv_get_async_event(context, &event))
-		return errno;
+		return -errno;
 	result(event.event_type);
 	result(event.element.qp);
 	ibv_ack_async_event(&event);
@@ -276,7 +276,7 @@ static int do_create_qp(void)
 	else
 		qp = ibv_create_qp(pd, &init);
 	if (!qp)
-		return errno;
+		return -errno;
 	result(qp);
 	result(qp->qp_num);
 	return 0;
@@ -371,14 +371,14 @@ static int do_doorbell(void)
 	char command[sizeof(header) + sizeof(post)];
 
 	memcpy(mempcpy(command, &header, sizeof(header)), &post, sizeof(post));
-	return write(context->cmd_fd, command, sizeof(command)) < 0 ? errno : 0;
+	return write(context->cmd_fd, command, sizeof(command)) < 0 ? -errno : 0;
 }
 
 static int do_create_id(void)
 {
 	struct rdma_cm_id *id;
 
-	return rdma_create_id(cm_events, &id, NULL, RDMA_PS_TCP) ? errno : created(id);
+	return rdma_create_id(cm_events, &id, NULL, RDMA_PS_TCP) ? -errno : created(id);
 }
 
 static int do_destroy_id(void)
@@ -449,9 +449,9 @@ static int do_cm_event(void)
 	struct rdma_cm_event *event;
 
 	if (wait_readable(cm_events->fd))
-		return ETIMEDOUT;
+		return -ETIMEDOUT;
 	if (rdma_get_cm_event(cm_events, &event))
-		return errno;
+		return -errno;
 	param = &event->param.conn;
 	result(event->event);
 	result(event->status);
@@ -479,14 +479,16 @@ static const struct {
 	COMMAND(create_id), COMMAND(destroy_id), COMMAND(listen),
 	COMMAND(resolve_addr), COMMAND(resolve_route), COMMAND(connect), COMMAND(accept),
 	COMMAND(reject), COMMAND(disconnect), COMMAND(cm_event),
+	{}
 };
 
+/* Providers return an errno of either sign. */
 static int run(const char *name)
 {
-	for (size_t i = 0; i < sizeof(commands) / sizeof(commands[0]); i++)
+	for (size_t i = 0; commands[i].name; i++)
 		if (!strcmp(commands[i].name, name))
 			return abs(commands[i].run());
-	return ENOSYS;
+	return -EOPNOTSUPP;
 }
 
 static void open_device(const char *name)

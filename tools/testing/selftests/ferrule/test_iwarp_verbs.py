@@ -1,0 +1,476 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""The verbs of ferrule, through the distribution's libibverbs and librdmacm."""
+
+import errno
+import json
+import random
+import re
+import struct
+from pathlib import Path
+
+from lib.host import MAIN
+from lib.iwarp import (
+    QUIET_MS,
+    borrow_app,
+    check_flushed,
+    connect_apps,
+    counted,
+    link,
+    pattern,
+    start_app,
+)
+from lib.ktap import LONG, case, equal, main, wait_until
+from lib.rdma import free_port, veth_pair
+from lib.verbs import Access, Async, Cm, Flags, QpState, Sge, Status, Wr
+
+# From rdma/siw-abi.h: the head of a ring entry, and the values in it.
+SQE = struct.Struct("<QHBBIQ")
+SQE_SIZE, RQE_SIZE = 120, 112
+VALID, INLINE, SIGNALLED = 1, 2, 4
+OP_WRITE, OP_READ, OP_SEND, OP_READ_RESPONSE, OP_INVAL_STAG, OP_REG_MR = 0, 1, 3, 9, 10, 11
+
+
+def nodes():
+    return link("ferrule", "ferrule")
+
+
+def apps():
+    return [borrow_app(node) for node in nodes()]
+
+
+def connected(client_qp=None, server_qp=None, **parameters):
+    return connect_apps(*apps(), nodes()[1].ip4, client_qp, server_qp, **parameters)
+
+
+def check_send(sender, receiver, flags=Flags.SIGNALED):
+    data, target = pattern(64), receiver.app.region(64)
+    receiver.post_recv(target.sge())
+    sender.post(Wr.SEND, sender.app.region(data).sge(), flags=flags)
+    receiver.recv_cq.next()
+    sender.send_cq.next()
+    equal(target.read(), data)
+
+
+def error_of(function, *arguments, **options):
+    try:
+        function(*arguments, **options)
+    except OSError as error:
+        return error.errno
+    raise AssertionError(f"{function.__name__}{arguments}{options} succeeded")
+
+
+@case()
+def srq_feeds_several_qps_and_reports_its_limit():
+    client, server = apps()
+    srq, cq, target = server.srq(16), server.cq(), server.region(10)
+    options = {"srq": srq, "cq": cq}
+    pairs = [connect_apps(client, server, nodes()[1].ip4, None, options) for _ in range(2)]
+    for index in range(10):
+        srq.post_recv(target.sge(index, 1), wr_id=index)
+    source = client.region(b"0123456789")
+
+    def send(index):
+        near, far = pairs[index % 2]
+        near.post(Wr.SEND, source.sge(index, 1))
+        completion = cq.next()
+        equal((completion.wr_id, completion.qp_number), (index, far.number), "completion")
+
+    # The event comes when fewer than the limit are left, and once for each arming.
+    for limit, quiet, last in (7, range(3), 3), (3, range(4, 7), 7):
+        srq.arm(limit)
+        for index in quiet:
+            send(index)
+        equal(server.async_event(QUIET_MS), None, "an early event")
+        send(last)
+        equal(server.async_event(), (Async.SRQ_LIMIT_REACHED, srq.handle))
+    send(8)
+    equal(server.async_event(QUIET_MS), None, "a second event")
+
+    # A QP in error leaves the shared buffers to the others.
+    pairs[0][1].modify(QpState.ERR)
+    equal(server.async_event(), (Async.QP_LAST_WQE_REACHED, pairs[0][1].handle))
+    send(9)
+    equal(target.read(), source.read())
+
+
+@case()
+def completion_channel_fires_once_for_each_arming():
+    near, far = connected()
+    check_send(near, far)
+    equal(far.app.cq_event(0), None, "an event from an unarmed CQ")
+    for cq in far.recv_cq, near.send_cq:
+        cq.arm()
+        check_send(near, far)
+        equal(cq.app.cq_event(), cq.handle)
+        check_send(near, far)
+        equal(cq.app.cq_event(QUIET_MS), None, "a second event")
+
+
+@case()
+def solicited_arming_wakes_for_solicited_sends_and_errors():
+    near, far = connected()
+    far.recv_cq.arm(solicited_only=True)
+    check_send(near, far)
+    equal(far.app.cq_event(QUIET_MS), None, "an event for a plain Send")
+    check_send(near, far, Flags.SIGNALED | Flags.SOLICITED)
+    equal(far.app.cq_event(), far.recv_cq.handle)
+    far.recv_cq.arm(solicited_only=True)
+    far.post_recv(far.app.region(1).sge())
+    far.modify(QpState.ERR)
+    equal(far.app.cq_event(), far.recv_cq.handle)
+
+
+@case()
+def only_signalled_requests_complete():
+    near, far = connected({"send_wr": 4})
+    source, target = near.app.region(pattern(20)), far.app.region(20)
+    for index in range(20):
+        flags = Flags.SIGNALED if index % 4 == 3 else 0
+        where = {"rkey": target.rkey, "address": target.address + index}
+        near.post(Wr.WRITE, source.sge(index, 1), **where, flags=flags, wr_id=index)
+        if flags:
+            equal(near.send_cq.next().wr_id, index, "the completed request")
+    check_send(near, far)
+    equal(target.read(), source.read())
+
+
+@case()
+def cq_overflow_is_an_async_event():
+    client, server = apps()
+    cq = server.cq(4)
+    near, far = connect_apps(client, server, nodes()[1].ip4, None, {"cq": cq})
+    source, target = client.region(1), server.region(1)
+    for _ in range(32):
+        far.post_recv(target.sge())
+    with counted(nodes()[1], "cq_overflows"):
+        for _ in range(32):
+            near.post(Wr.SEND, source.sge(), flags=0)
+    events = [server.async_event(), server.async_event(QUIET_MS)]
+    assert (Async.CQ_ERR, cq.handle) in events, events
+
+
+@case(long=True)
+def port_state_is_an_async_event():
+    _, node = veth_pair(None, "ferrule")
+    app = start_app(node)
+    for state, expected in ("down", Async.PORT_ERR), ("up", Async.PORT_ACTIVE):
+        node.host.ip(f"link set eth0 {state}")
+        wait_until(lambda: (app.async_event(QUIET_MS) or [None])[0] == expected, repr(expected))
+
+
+@case(each=[1, 80])
+def inline_data_needs_no_key_and_is_taken_at_once(size):
+    near, far = connected()
+    data, target = pattern(size), far.app.region(2 * size)
+    source, flags = near.app.region(data), Flags.SIGNALED | Flags.INLINE
+    source.deregister()
+    far.post_recv(target.sge(size))
+    sge = Sge(source.address, size, 0)
+    near.post(Wr.WRITE, sge, rkey=target.rkey, address=target.address, flags=flags)
+    near.post(Wr.SEND, sge, flags=flags)
+    source.write(bytes(size))
+    equal(far.recv_cq.next().length, size, "length")
+    equal(target.read(), data * 2)
+
+
+@case()
+def six_sges_gather_and_scatter():
+    near, far = connected()
+    sources = [near.app.region(pattern(size)) for size in (1, 4097, 3, 70_000, 1500, 2)]
+    targets = [far.app.region(size) for size in (5000, 1, 2, 69_000, 1597, 3)]
+    data, gather = b"".join(region.read() for region in sources), [r.sge() for r in sources]
+    whole = far.app.region(len(data))
+    near.post(Wr.WRITE, *gather, rkey=whole.rkey, address=whole.address)
+    far.post_recv(*(region.sge() for region in targets))
+    near.post(Wr.SEND, *gather)
+    equal(far.recv_cq.next().length, len(data), "length")
+    assert whole.read() == data == b"".join(region.read() for region in targets)
+    assert all(region.guards_intact() for region in [whole, *targets])
+
+
+@case()
+def region_is_addressed_by_its_iova():
+    near, far = connected()
+    data = pattern(10_000)
+    # Only the offset in a page must agree with the real address.
+    source, target = far.app.region(data, iova=(5 << 32) + 13), near.app.region(5000)
+    near.post(Wr.READ, target.sge(), rkey=source.rkey, address=(5 << 32) + 13 + 5000)
+    near.send_cq.next()
+    equal(target.read(), data[5000:])
+
+
+@case(long=True)
+def deepest_read_queue():
+    depth = min(apps()[0].limits()[-2:])
+    near, far = connected({"send_wr": 256}, ird=depth, ord=depth)
+    for qp in near, far:
+        equal(qp.app.call("query_qp", qp.handle)[1:], [depth, depth], "IRD and ORD")
+    source, target = far.app.region(pattern(200 * 4096)), near.app.region(200 * 4096)
+    for start in range(0, source.size, 4096):
+        near.post(
+            Wr.READ, target.sge(start, 4096), rkey=source.rkey, address=source.address + start
+        )
+    for _ in range(200):
+        near.send_cq.next()
+    assert target.read() == source.read()
+
+
+@case()
+def send_with_invalidate_revokes_the_region():
+    near, far = connected()
+    source, granted = near.app.region(b"data"), far.app.region(4)
+    far.post_recv(far.app.region(4).sge())
+    near.post(Wr.SEND_WITH_INV, source.sge(), rkey=granted.rkey)
+    far.recv_cq.next()
+    near.post(Wr.WRITE, source.sge(), rkey=granted.rkey, address=granted.address)
+    far.expect(Cm.DISCONNECTED)
+    near.expect(Cm.DISCONNECTED)
+    assert granted.untouched()
+
+
+@case(each=["connected", "never_connected"])
+def error_state_flushes_in_order(kind):
+    qp = connected()[0] if kind == "connected" else apps()[0].qp()
+    buffer = qp.app.region(8)
+    if kind == "never_connected":
+        qp.modify(QpState.INIT)
+    for wr_id in range(5):
+        qp.post_recv(buffer.sge(), wr_id=wr_id)
+    qp.modify(QpState.ERR)
+    check_flushed(qp.recv_cq, range(5))
+    equal(qp.state(), QpState.ERR, "state")
+    qp.post(Wr.SEND, buffer.sge(), flags=0, wr_id=7)
+    check_flushed(qp.send_cq, [7])
+
+
+def bad_sge(app, fault):
+    """Returns a region, and an SGE that may not be used to write it."""
+    access = 0 if fault == "read_only" else Access.LOCAL_WRITE | Access.REMOTE_WRITE
+    region = app.region(100, access, app.new_pd() if fault == "other_pd" else None)
+    sge = region.sge(1, 100) if fault == "past_end" else region.sge()
+    return region, sge._replace(key=sge.key ^ 0x100000) if fault == "unknown_key" else sge
+
+
+@case(each=["unknown_key", "other_pd", "past_end"])
+def send_from(fault):
+    near, far = connected()
+    target = far.app.region(100)
+    far.post_recv(target.sge(), wr_id=3)
+    near.post(Wr.SEND, bad_sge(near.app, fault)[1], flags=0, wr_id=1)
+    equal(near.send_cq.next(Status.LOC_PROT_ERR).wr_id, 1, "the failed request")
+    far.expect(Cm.DISCONNECTED)
+    check_flushed(far.recv_cq, [3])
+
+
+@case(each=[(w, f) for w in ("receive", "read") for f in ("other_pd", "past_end", "read_only")])
+def incoming_data_for(work, fault):
+    near, far = connected()
+    region, sge = bad_sge(near.app, fault)
+    source = far.app.region(bytes(100))
+    if work == "receive":
+        near.post_recv(sge)
+        far.post(Wr.SEND, source.sge())
+    else:
+        near.post(Wr.READ, sge, rkey=source.rkey, address=source.address)
+    (near.recv_cq if work == "receive" else near.send_cq).next(Status.LOC_PROT_ERR)
+    near.expect(Cm.DISCONNECTED)
+    assert region.untouched()
+
+
+@case()
+def application_owns_its_qps():
+    """iWARP has no CONNECT_RESPONSE: the device itself takes the named QP to RTS."""
+    near, far = connected({"own": True}, {"own": True})
+    equal((near.state(), far.state()), (QpState.RTS, QpState.RTS), "states")
+    check_send(near, far)
+    check_send(far, near)
+    near.disconnect()
+    far.expect(Cm.DISCONNECTED)
+
+
+@case(each=["missing", "in_use"])
+def connect_refuses_a_qp_that_is(kind):
+    near, far = connected()
+    id = near.app.resolve(nodes()[1].ip4, free_port())
+    error_of(near.app.call, "connect", id, 0xFFFFF if kind == "missing" else near.number, 1, 1, b"")
+    check_send(near, far)
+
+
+@case()
+def qp_may_have_no_send_queue():
+    check_send(*connected(None, {"send_wr": 0}))
+
+
+@case()
+def requests_past_the_limits_are_refused():
+    app, _ = apps()
+    limits, cq = app.limits(), app.cq()
+    for options in [
+        {"send_wr": limits.work_requests + 1},
+        {"recv_wr": limits.work_requests + 1},
+        {"recv_wr": 2**32 - 1},
+        {"sges": limits.sges + 1},
+        {"inline": 81},
+    ]:
+        equal(error_of(app.qp, cq=cq, **options), errno.EINVAL, str(options))
+    equal(error_of(app.cq, limits.cq_entries + 1), errno.EINVAL, "CQ")
+    equal(error_of(app.srq, limits.srq_entries + 1), errno.EINVAL, "SRQ")
+    app.qp(cq=cq, send_wr=limits.work_requests, recv_wr=limits.work_requests)
+
+
+@case(long=True)
+def thousands_of_qps_in_one_process():
+    count = 2000
+    app, server = start_app(nodes()[0]), apps()[1]
+    cq = app.cq()
+    equal(len({app.qp(cq=cq, send_wr=1, recv_wr=1).number for _ in range(count)}), count, "QPs")
+    check_send(*connect_apps(app, server, nodes()[1].ip4))
+
+
+@case()
+def rdma_res_shows_the_objects():
+    near, _ = connected()
+    near.app.region(12345)
+
+    def shown(kind):
+        return json.loads(
+            nodes()[0].host.run(f"rdma -j res show {kind} pid {near.app.process.pid}")
+        )
+
+    equal([(qp["lqpn"], qp["state"]) for qp in shown("qp")], [(near.number, "RTS")], "QPs")
+    equal([mr["mrlen"] for mr in shown("mr")], [12345], "MRs")
+    equal([id["state"] for id in shown("cm_id")], ["CONNECT"], "ids")
+
+
+@case()
+def pinned_memory_is_accounted_and_limited():
+    unprivileged = ["setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]
+    app = start_app(nodes()[0], "prlimit", f"--memlock={1 << 20}", *unprivileged)
+
+    def pinned_kib():
+        return int(
+            re.search(r"VmPin:\s+(\d+)", Path(f"/proc/{app.process.pid}/status").read_text())[1]
+        )
+
+    # A region starts in mid-page, so it takes one page more than its size.
+    region = app.region(600 << 10)
+    equal(pinned_kib(), 604, "pinned KiB")
+    equal(error_of(app.region, 600 << 10), errno.ENOMEM, "the error past the limit")
+    equal(pinned_kib(), 604, "pinned KiB")
+    region.deregister()
+    equal(pinned_kib(), 0, "pinned KiB")
+
+
+@case(debug=True)
+def removal_disassociates_a_process_that_holds_on():
+    client, server = veth_pair("ferrule", "ferrule")
+    near, far = connect_apps(start_app(client), start_app(server), server.ip4)
+    source = near.app.region(100)
+    check_send(near, far)
+    MAIN.run(f"rdma link delete {client.device}")
+    far.expect(Cm.DISCONNECTED)
+    wait_until(lambda: near.app.cm_event().kind == Cm.DEVICE_REMOVAL, "the removal event")
+    wait_until(lambda: near.app.async_event()[0] == Async.DEVICE_FATAL, "the fatal event")
+    equal(error_of(near.app.cq), errno.EIO, "the error of a verb")
+    # The rings are gone from under it, and touching them must not kill it.
+    near.post_recv(source.sge())
+    near.send_cq.poll(0)
+    assert "VmPin:\t       0 kB" in Path(f"/proc/{near.app.process.pid}/status").read_text()
+
+
+class Rings:
+    """A connected QP, with the addresses of the rings that it shares with the kernel."""
+
+    def __init__(self, app, server):
+        port, address = free_port(), nodes()[1].ip4
+        server.listen(address, port)
+        id = app.resolve(address, port)
+        before = self._mappings(app)
+        cq = app.cq(64)
+        (self.cq,) = self._mappings(app) - before
+        self.qp = app.qp(id, send_wr=64, recv_wr=32, cq=cq)
+        new = self._mappings(app) - before - {self.cq}
+        self.receive, self.send = sorted(new, key=len)
+        self.qp.connect()
+        self.far = server.qp(server.expect(Cm.CONNECT_REQUEST).id)
+        self.far.accept()
+        self.far.expect(Cm.ESTABLISHED)
+        self.qp.expect(Cm.ESTABLISHED)
+
+    @staticmethod
+    def _mappings(app):
+        maps = Path(f"/proc/{app.process.pid}/maps").read_text()
+        found = re.findall(r"^(\w+)-(\w+) .*uverbs", maps, re.MULTILINE)
+        return {range(int(start, 16), int(end, 16)) for start, end in found}
+
+    def write(self, ring, data):
+        self.qp.app.call("poke", ring.start, data)
+
+    def ring_doorbell(self):
+        try:
+            self.qp.app.call("doorbell", self.qp.handle)
+        except OSError:
+            pass
+
+
+BAD_ENTRIES = {
+    "reg_mr": (OP_REG_MR, 0, 1, 8),
+    "inval_stag": (OP_INVAL_STAG, 0, 1, 8),
+    "read_response": (OP_READ_RESPONSE, 0, 1, 8),
+    "unknown_opcode": (200, 0, 1, 8),
+    "too_many_sges": (OP_SEND, 0, 255, 8),
+    "too_much_inline": (OP_SEND, INLINE, 1, 81),
+    "inline_read": (OP_READ, INLINE, 1, 8),
+    "over_4_gib": (OP_WRITE, 0, 6, 2**32 - 1),
+}
+
+
+@case(each=BAD_ENTRIES)
+def send_ring_entry_with(name):
+    opcode, flags, sges, length = BAD_ENTRIES[name]
+    rings = Rings(*apps())
+    region, target = rings.qp.app.region(100), rings.far.app.region(100)
+    rings.far.post_recv(target.sge(), wr_id=3)
+    entry = SQE.pack(77, VALID | SIGNALLED | flags, sges, opcode, region.rkey, region.address)
+    rings.write(rings.send, entry + struct.pack("<QII", region.address, length, region.lkey) * 6)
+    rings.ring_doorbell()
+    completion = rings.qp.send_cq.poll()
+    assert completion.wr_id == 77 and completion.status != Status.SUCCESS, completion
+    rings.far.expect(Cm.DISCONNECTED)
+    check_flushed(rings.far.recv_cq, [3])
+
+
+@case(each=["send", "receive", "cq"])
+def noise_in_the_ring_of(name):
+    """The connection may end. Other memory, other connections and the kernel may not suffer."""
+    client, server = apps()
+    for seed in range(40 if LONG else 2):
+        noise, rings = random.Random(seed), Rings(client, server)
+        bystander, source = client.region(4096, pd=client.new_pd()), server.region(100)
+        ring = getattr(rings, name)
+        data = bytearray(noise.randbytes(len(ring)))
+        if name != "cq" and seed % 2:
+            # Valid, and with a sound head, so that the noise reaches the SGEs.
+            size = SQE_SIZE if name == "send" else RQE_SIZE
+            for start in range(0, len(data) - size, size):
+                head = VALID | noise.getrandbits(6), noise.randrange(7), noise.randrange(6)
+                struct.pack_into("<HBB", data, start + 8, *head)
+        rings.write(ring, bytes(data))
+        if name == "cq":
+            rings.qp.post_recv(client.region(100).sge())
+        rings.ring_doorbell()
+        try:
+            rings.far.post(Wr.SEND, source.sge())
+        except OSError:
+            pass
+        rings.far.send_cq.poll()
+        rings.qp.modify(QpState.ERR)
+        rings.far.expect(Cm.DISCONNECTED)
+        assert bystander.untouched(), f"seed {seed}"
+        client.clear()
+        server.clear()
+    check_send(*connected())
+
+
+main()

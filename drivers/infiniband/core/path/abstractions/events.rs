@@ -149,23 +149,17 @@ impl<T: Listener> Registration<T> {
         // SAFETY: The storage is valid.
         let (fib, nexthop) = unsafe { (&raw mut (*ours).fib, &raw mut (*ours).nexthop) };
 
+        // These fail while routes keep changing, or for lack of memory. Polling then has to do.
         // SAFETY: The block stays in place until `net_pre_exit` has unregistered it.
-        let error = unsafe { bindings::register_fib_notifier(net, fib, None, ptr::null_mut()) };
-        if error != 0 {
-            return error;
-        }
+        unsafe { bindings::register_fib_notifier(net, fib, None, ptr::null_mut()) };
         // SAFETY: As above. RTNL is not held here.
-        let error = unsafe { bindings::register_nexthop_notifier(net, nexthop, ptr::null_mut()) };
-        if error != 0 {
-            // SAFETY: It was registered above.
-            unsafe { bindings::unregister_fib_notifier(net, fib) };
-        }
-        error
+        unsafe { bindings::register_nexthop_notifier(net, nexthop, ptr::null_mut()) };
+        0
     }
 
     /// # Safety
     ///
-    /// Only the namespace core may call this, after `net_init` has succeeded. An RCU grace period
+    /// Only the namespace core may call this, after `net_init`. An RCU grace period
     /// passes before the storage is freed.
     unsafe extern "C" fn net_pre_exit(net: *mut bindings::net) {
         // SAFETY: The namespace is valid, and our storage still exists.
@@ -175,9 +169,9 @@ impl<T: Listener> Registration<T> {
             // SAFETY: The flag says that both hooks are registered.
             unsafe { bindings::nf_unregister_net_hooks(net, (&raw const (*ours).hooks).cast(), 2) };
         }
-        // SAFETY: `net_init` registered it. RTNL is not held here.
+        // SAFETY: The block is valid, and ignored if it is not registered. RTNL is not held here.
         unsafe { bindings::unregister_nexthop_notifier(net, &raw mut (*ours).nexthop) };
-        // SAFETY: `net_init` registered it.
+        // SAFETY: The block is valid, and ignored if it is not registered.
         unsafe { bindings::unregister_fib_notifier(net, &raw mut (*ours).fib) };
     }
 

@@ -249,3 +249,61 @@ impl Drop for Route {
         unsafe { bindings::dst_release(self.dst.as_ptr()) };
     }
 }
+
+#[kunit_tests(rdma_path_route)]
+mod tests {
+    use super::*;
+    use crate::{
+        PathState,
+        Subscriber,
+        Subscription, //
+    };
+    use core::net::Ipv6Addr;
+    use kernel::sync::Arc;
+
+    const HERE: [u8; 4] = [127, 0, 0, 1];
+
+    fn loopback() -> &'static NetDevice {
+        // SAFETY: The initial namespace and its loopback device last for ever.
+        unsafe { NetDevice::from_raw((*Net::initial().as_raw()).loopback_dev) }
+    }
+
+    fn flow(ends: Ends) -> Flow<'static> {
+        Flow {
+            net: Net::initial(),
+            ifindex: loopback().ifindex(),
+            ends,
+            transport: Transport::Tcp,
+        }
+    }
+
+    #[test]
+    fn own_address_has_a_local_route() -> Result {
+        let here = Ipv6Addr::LOCALHOST.octets();
+        for flow in [Ends::V4(HERE, HERE), Ends::V6(here, here)].map(flow) {
+            let route = flow.route()?;
+            assert!(flow.is_to_own_address(loopback()) && !flow.has_xfrm(&route));
+            assert!(route.is_local() && route.is_current() && route.uses(loopback()));
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn no_route_is_made_up() {
+        assert!(flow(Ends::V4(HERE, [203, 0, 113, 1])).route().is_err());
+    }
+
+    struct Deaf;
+
+    impl Subscriber for Deaf {
+        fn path_changed(&self, _state: PathState) {}
+    }
+
+    #[test]
+    fn only_ethernet_is_tracked() -> Result {
+        let subscriber = Arc::new(Deaf, GFP_KERNEL)?;
+        let refusal = Subscription::new(loopback(), HERE.into(), HERE.into(), subscriber).err();
+        assert_eq!(refusal, Some(EOPNOTSUPP));
+        Ok(())
+    }
+}

@@ -60,7 +60,8 @@ pub(super) struct Table {
     entries: SpinLockBh<RBTree<Key, Entry>>,
     /// The number of entries. Written under their lock.
     len: Atomic<u32>,
-    last_sweep_ms: Atomic<u64>,
+    /// No sweep starts before this time.
+    rested_ms: Atomic<u64>,
     last_route_event_ms: Atomic<u64>,
     #[pin]
     prompt: Job<Self, PROMPT>,
@@ -72,17 +73,13 @@ fn delay(millis: u64) -> Delta {
     Delta::from_millis(millis.try_into().unwrap_or(i64::MAX))
 }
 
-fn since(moment_ms: &Atomic<u64>) -> u64 {
-    now_ms().saturating_sub(moment_ms.load(Relaxed))
-}
-
 impl Table {
     /// Creates an empty table. `queue` must be ordered.
     pub(super) fn new(queue: &Queue) -> Result<Arc<Self>> {
         let table = pin_init!(Self {
             entries <- new_spinlock_bh!(RBTree::new()),
             len: Atomic::new(0),
-            last_sweep_ms: Atomic::new(0),
+            rested_ms: Atomic::new(0),
             last_route_event_ms: Atomic::new(0),
             prompt <- new_job!(queue),
             periodic <- new_job!(queue),
@@ -164,7 +161,7 @@ impl Table {
     }
 
     pub(super) fn sweep_soon(self: &Arc<Self>) {
-        let rest = pace::after_event(since(&self.last_sweep_ms));
+        let rest = self.rested_ms.load(Relaxed).saturating_sub(now_ms());
         self.prompt.schedule_after(self, delay(rest));
     }
 
@@ -175,14 +172,22 @@ impl Table {
     }
 
     fn sweep(self: &Arc<Self>) {
+        let start = now_ms();
+        // An event that came during the last sweep could not know of its rest.
+        if start < self.rested_ms.load(Relaxed) {
+            return self.sweep_soon();
+        }
         COUNTERS.sweeps.inc();
         self.paths().for_each(|path| path.refresh());
-        self.last_sweep_ms.store(now_ms(), Relaxed);
+        let end = now_ms();
+        self.rested_ms
+            .store(end + pace::rest(end.saturating_sub(start)), Relaxed);
 
         // In this order, a path that is added meanwhile cannot lose the sweep that it scheduled.
         self.periodic.cancel();
         if !self.entries.lock().is_empty() {
-            let rest = pace::after_sweep(since(&self.last_route_event_ms));
+            let rest =
+                pace::after_sweep(end.saturating_sub(self.last_route_event_ms.load(Relaxed)));
             self.periodic.schedule_after(self, delay(rest));
         }
     }

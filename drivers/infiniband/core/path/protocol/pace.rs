@@ -11,9 +11,10 @@ pub(crate) const REST_MS: u64 = 10;
 /// The longest time between two sweeps.
 pub(crate) const POLL_MS: u64 = 1000;
 
-/// Returns how long the sweep for an event must wait.
-pub(crate) fn after_event(since_sweep_ms: u64) -> u64 {
-    REST_MS.saturating_sub(since_sweep_ms)
+/// Returns the rest that a sweep has earned. However many events come, and however many paths
+/// there are, sweeping then takes only a small part of one CPU.
+pub(crate) fn rest(sweep_ms: u64) -> u64 {
+    sweep_ms.saturating_mul(4).clamp(REST_MS, POLL_MS)
 }
 
 /// Returns the time from one sweep to the next. It starts short after a route event, and grows.

@@ -113,7 +113,9 @@ class Site:
     def __init__(self, kind, peers=("neighbour", "remote")):
         self.kind = kind
         self.switch = Namespace("switch")
-        self.switch.ip(*(f"link add {lan} up type bridge mcast_snooping 0" for lan in ("near", "far")))
+        self.switch.ip(
+            *(f"link add {lan} up type bridge mcast_snooping 0" for lan in ("near", "far"))
+        )
         self._taps = (f"tap{n}" for n in itertools.count())
         self.client = self.add_host("client", "near", 1)
         self._used = {4: 0, 6: 0}
@@ -180,7 +182,9 @@ class Site:
     def _add_remote(self):
         self.gateways = [self._add_gateway("gateway-a", 101), self._add_gateway("gateway-b", 102)]
         station = self.add_host("remote", "far", 2)
-        station.host.ip("route add default via 10.0.2.101", "route add default via fe80::101 dev eth0")
+        station.host.ip(
+            "route add default via 10.0.2.101", "route add default via fe80::101 dev eth0"
+        )
         self.client.host.ip(*(self.route("add", family) for family in FAR))
         return station
 

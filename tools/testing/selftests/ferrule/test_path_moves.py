@@ -1,0 +1,163 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""Unmodified rping survives each move of its path, and stops if tracking is off."""
+
+import itertools
+import time
+
+from lib import gateways
+from lib.gateways import FAR, Site, Tap, load_hardware_like_rxe
+from lib.kernel import set_value
+from lib.ktap import case, equal, main, scope, shared, wait_until
+from lib.paths import PARAMETERS, Pinger, check_wire, counter, wait_for_path
+from lib.rdma import rping_server
+
+KINDS = ["rxe", "ferrule"]
+FAMILIES = [4, 6]
+
+
+def lose_route(site, family):
+    """The route goes, and comes back through the other gateway."""
+    site.client.host.ip(f"route delete {FAR[family]}")
+    if (PARAMETERS / "tracking").read_text() == "Y\n":
+        wait_for_path(site.client, site.remote, family, state="no-route")
+    gateways.move_gateway(site, family)
+
+
+# Each move, and the peer whose path it moves.
+MOVES = {
+    gateways.change_peer_mac: "neighbour",
+    gateways.change_peer_mac_silently: "neighbour",
+    gateways.change_own_mac: "neighbour",
+    gateways.flush_neighbour: "neighbour",
+    gateways.change_gateway_mac: "remote",
+    gateways.move_gateway: "remote",
+    gateways.replace_nexthop: "remote",
+    gateways.add_rule: "remote",
+    gateways.redirect: "remote",
+    lose_route: "remote",
+    gateways.fail_bond_over: "bonded",
+}
+EVERY_MOVE = list(itertools.product(KINDS, FAMILIES, MOVES))
+# Each move over each transport, with IPv4 on one and IPv6 on the other.
+USUAL = [
+    (kind, FAMILIES[(KINDS.index(kind) + number) % 2], move)
+    for kind in KINDS
+    for number, move in enumerate(MOVES)
+]
+FEW = [each for each in USUAL if each[2] is gateways.move_gateway]
+
+
+@shared
+def site_of(kind):
+    if kind == "rxe":
+        load_hardware_like_rxe()
+    return Site(kind, set(MOVES.values()))
+
+
+@shared
+def pinger(kind, family, peer):
+    site = site_of(kind)
+    return Pinger(site.client, getattr(site, peer), family)
+
+
+def check_both_ways(site, peer, family):
+    check_wire(site, site.client, peer.address(family), site.next_hop(peer, family))
+    if peer is not site.remote:
+        check_wire(site, peer, site.client.address(family), site.client)
+
+
+def survives(kind, family, move):
+    site = site_of(kind)
+    peer = getattr(site, MOVES[move])
+    with pinger(kind, family, MOVES[move]).running() as rping:
+        move(site, family)
+        wait_for_path(site.client, peer, family, mac=site.next_hop(peer, family).mac)
+        rping.goes_on()
+        check_both_ways(site, peer, family)
+
+
+case(each=USUAL)(survives)
+case(each=[each for each in EVERY_MOVE if each not in USUAL], long=True)(survives)
+
+
+def stops_without_tracking(kind, family, move):
+    """rping retries for longer than a test can wait, so it goes on once tracking is back."""
+    site = site_of(kind)
+    peer = getattr(site, MOVES[move])
+    with pinger(kind, family, MOVES[move]).running() as rping:
+        with scope():
+            set_value(PARAMETERS / "tracking", 0)
+            old = site.next_hop(peer, family).mac
+            move(site, family)
+
+            def stands_still():
+                before = rping.pings()
+                time.sleep(1.5)
+                return rping.pings() == before
+
+            wait_until(stands_still, "the pings to stop")
+            wait_for_path(site.client, peer, family, mac=old)
+        rping.goes_on()
+        check_both_ways(site, peer, family)
+
+
+case(each=FEW)(stops_without_tracking)
+case(each=[each for each in EVERY_MOVE if each not in FEW], long=True)(stops_without_tracking)
+
+
+@case(each=FAMILIES)
+def ferrule_takes_a_smaller_mtu(family):
+    site = site_of("ferrule")
+    # A host of its own, as the client remembers the MTU for ten minutes.
+    peer = site.add_host("narrow", "far", 3 + family)
+    peer.host.ip("route add default via 10.0.2.101", "route add default via fe80::101 dev eth0")
+    rping = Pinger(site.client, peer, family, size=8000)
+    wait_for_path(site.client, peer, family, mtu=1500)
+    reports = counter("mtu_reports")
+    site.gateway(family).host.ip(f"route add {peer.address(family)} dev far mtu lock 1300")
+    wait_for_path(site.client, peer, family, mtu=1300)
+    rping.goes_on()
+    check_wire(site, site.client, peer.address(family), site.gateway(family))
+    assert reports()
+
+
+@case(each=FAMILIES, long=True)
+def ferrule_asks_when_the_peer_falls_silent(family):
+    """With the default timers the neighbour would be believed for far longer."""
+    site = site_of("ferrule")
+    with pinger("ferrule", family, "neighbour").running() as rping:
+        gateways.tune_neighbours(site.client, family, base_reachable_time_ms=3600_000)
+        site.client.host.ip("neigh flush dev eth0")
+        solicitations = counter("solicitations")
+        gateways.change_peer_mac_unheard(site, family)
+        rping.goes_on()
+        check_both_ways(site, site.neighbour, family)
+        assert solicitations()
+
+
+@case(each=KINDS)
+def pending_connect_follows_the_address(kind):
+    """The address has moved from a host that is now dead, and its new holder says so late."""
+    site = site_of(kind)
+    server = site.add_host("successor", "near", 20)
+    dead = gateways.new_mac()
+    site.client.host.ip(f"neigh replace {server.ip4} lladdr {dead} nud reachable dev eth0")
+    # Nor does the new holder answer until it has announced itself.
+    gateways.sysctl(server.host, ipv4__conf__eth0__arp_ignore=8)
+    listener, port = rping_server(server, options="-C 3")
+    tap = Tap(site, site.client, server.ip4)
+    client = site.client.host.spawn(f"rping -c -a {server.ip4} -p {port} -C 3 -vV")
+    tap.wait_for(dead)
+
+    server.host.spawn(f"arping -U -c 1 -I eth0 {server.ip4}")
+    wait_for_path(site.client, server, mac=server.mac)
+    announced = time.monotonic()
+    tap.wait_for(server.mac)
+    # ib_cm's own retry would take four seconds.
+    assert time.monotonic() - announced < 2
+    equal(client.wait().count("ping data"), 3)
+    listener.wait()
+
+
+main()

@@ -33,8 +33,10 @@ def main_pair(client_kind, server_kind):
             f"link set {near.netdev} up",
             f"route add {far.ip4} dev {near.netdev} src {near.ip4} table {table}",
             f"rule add pref {table} iif lo to {far.ip4} lookup {table}",
+            # rdma_cm checks a RoCE request with a lookup that has no input interface.
+            f"rule add pref {table} oif {near.netdev} to {far.ip4} lookup {table}",
         )
-        defer(MAIN.ip, f"rule delete pref {table}")
+        defer(MAIN.ip, *[f"rule delete pref {table}"] * 2)
     return client.attach(client_kind), server.attach(server_kind)
 
 

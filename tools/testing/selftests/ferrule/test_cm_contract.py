@@ -7,11 +7,13 @@ from lib.kernel import is_ours
 from lib.ktap import LONG, case, defer, equal, main, shared
 from lib.rdma import free_port, veth_pair
 
-KINDS = ["siw"]
 QPS_INIT, QPS_SQE = 1, 5
 QP_STATE, QP_ACCESS_FLAGS = 1, 8
 
-contract = case(each=KINDS, debug=True)
+
+def contract(function):
+    case(each=["siw", "ferrule"], debug=True)(function)
+    case(each=["rxe"], debug=True, long=True)(function)
 
 
 @shared

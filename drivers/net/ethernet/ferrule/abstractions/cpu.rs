@@ -103,6 +103,6 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: As `new` demands, the CPUs have done with their state.
-        unsafe { bindings::ferrule_for_each_cpu(Some(Self::release)) };
+        unsafe { bindings::ferrule_visit_cpus(Some(Self::release)) };
     }
 }

@@ -41,7 +41,7 @@ struct ferrule_cpu *rust_helper_ferrule_this_cpu(void)
 	return this_cpu_ptr(&ferrule_cpu);
 }
 
-void rust_helper_ferrule_for_each_cpu(void (*visit)(struct ferrule_cpu *))
+void rust_helper_ferrule_visit_cpus(void (*visit)(struct ferrule_cpu *))
 {
 	int cpu;
 
@@ -330,29 +330,53 @@ const int RUST_CONST_HELPER_MIB_TIME_WAIT_OVERFLOW = LINUX_MIB_TCPTIMEWAITOVERFL
  * the fields after it: they are reached only from here.
  */
 
-#define SOCK_GETTER(type, name, field)				\
-	type rust_helper_sk_##name(const struct sock *sk)	\
+#define SOCK_GETTER(name, field)				\
+	u32 rust_helper_sk_##name(const struct sock *sk)	\
 	{							\
 		return READ_ONCE(field);			\
 	}
 
-SOCK_GETTER(u32, state, sk->sk_state)
-SOCK_GETTER(int, error, sk->sk_err)
-SOCK_GETTER(int, queued, sk->sk_wmem_queued)
-SOCK_GETTER(bool, owned, sk->sk_lock.owned)
-SOCK_GETTER(bool, has_socket, sk->sk_socket)
-SOCK_GETTER(void *, user_data, sk->sk_user_data)
-SOCK_GETTER(u32, copied_seq, tcp_sk(sk)->copied_seq)
-SOCK_GETTER(u32, rcv_nxt, tcp_sk(sk)->rcv_nxt)
-SOCK_GETTER(u32, snd_una, tcp_sk(sk)->snd_una)
-SOCK_GETTER(u32, snd_nxt, tcp_sk(sk)->snd_nxt)
-SOCK_GETTER(u32, write_seq, tcp_sk(sk)->write_seq)
-SOCK_GETTER(u32, packets_out, tcp_sk(sk)->packets_out)
-SOCK_GETTER(u32, mss, tcp_sk(sk)->mss_cache)
-SOCK_GETTER(u16, mss_clamp, tcp_sk(sk)->rx_opt.mss_clamp)
-SOCK_GETTER(u32, srtt, tcp_sk(sk)->srtt_us)
-SOCK_GETTER(u32, cwnd, tcp_sk(sk)->snd_cwnd)
-SOCK_GETTER(u32, total_retrans, tcp_sk(sk)->total_retrans)
+SOCK_GETTER(state, sk->sk_state)
+SOCK_GETTER(copied_seq, tcp_sk(sk)->copied_seq)
+SOCK_GETTER(rcv_nxt, tcp_sk(sk)->rcv_nxt)
+SOCK_GETTER(snd_una, tcp_sk(sk)->snd_una)
+SOCK_GETTER(snd_nxt, tcp_sk(sk)->snd_nxt)
+SOCK_GETTER(write_seq, tcp_sk(sk)->write_seq)
+SOCK_GETTER(packets_out, tcp_sk(sk)->packets_out)
+SOCK_GETTER(mss, tcp_sk(sk)->mss_cache)
+SOCK_GETTER(srtt, tcp_sk(sk)->srtt_us)
+SOCK_GETTER(cwnd, tcp_sk(sk)->snd_cwnd)
+SOCK_GETTER(total_retrans, tcp_sk(sk)->total_retrans)
+
+int rust_helper_sk_error(const struct sock *sk)
+{
+	return READ_ONCE(sk->sk_err);
+}
+
+int rust_helper_sk_queued(const struct sock *sk)
+{
+	return READ_ONCE(sk->sk_wmem_queued);
+}
+
+bool rust_helper_sk_owned(const struct sock *sk)
+{
+	return READ_ONCE(sk->sk_lock.owned);
+}
+
+bool rust_helper_sk_has_socket(const struct sock *sk)
+{
+	return READ_ONCE(sk->sk_socket);
+}
+
+void *rust_helper_sk_user_data(const struct sock *sk)
+{
+	return READ_ONCE(sk->sk_user_data);
+}
+
+u16 rust_helper_sk_mss_clamp(const struct sock *sk)
+{
+	return READ_ONCE(tcp_sk(sk)->rx_opt.mss_clamp);
+}
 
 bool rust_helper_sk_is_tcp(const struct sock *sk)
 {

@@ -127,7 +127,7 @@ impl Connection {
         let mut batch = TxData {
             mss: tcp.mss(),
             written: 0,
-            full: staging.bytes() != 0,
+            full: false,
             tcp,
             staging,
         };

@@ -1,0 +1,14 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Host tests of the demux's header checks and of a connection's life cycle.
+
+// The kernel's driver layer is the user of most of it.
+#[allow(dead_code)]
+#[path = "../../../../../drivers/net/ethernet/ferrule/protocol/mod.rs"]
+mod protocol;
+
+pub mod fuzz;
+#[cfg(test)]
+mod headers;
+#[cfg(test)]
+mod lifecycle;

@@ -141,7 +141,10 @@ impl PathRecord {
             Fabric::InfiniBand => {
                 // SAFETY: By the invariant.
                 let link = unsafe { record.__bindgen_anon_1.ib };
-                (u16::from_be(link.slid).into(), u16::from_be(link.dlid).into())
+                (
+                    u16::from_be(link.slid).into(),
+                    u16::from_be(link.dlid).into(),
+                )
             }
             Fabric::Opa => {
                 // SAFETY: By the invariant.
@@ -192,7 +195,11 @@ impl PathRecord {
 /// The link-layer part of an address.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Link {
-    Lid { lid: u32, path_bits: u8, make_grd: bool },
+    Lid {
+        lid: u32,
+        path_bits: u8,
+        make_grd: bool,
+    },
     Ethernet([u8; 6]),
 }
 
@@ -232,7 +239,13 @@ impl AddressVector {
         let mut raw = bindings::rdma_ah_attr::default();
         // SAFETY: The device has this port, and the other pointers are valid or an allowed null.
         to_result(unsafe {
-            bindings::ib_init_ah_attr_from_path(device.as_raw(), port, &mut record.0, &mut raw, source)
+            bindings::ib_init_ah_attr_from_path(
+                device.as_raw(),
+                port,
+                &mut record.0,
+                &mut raw,
+                source,
+            )
         })?;
         // INVARIANT: The call filled it in.
         Ok(Self(raw))

@@ -65,7 +65,11 @@ unsafe impl Sync for CmId {}
 
 impl CmId {
     /// An id for a request gets its consumer when it is announced.
-    pub(crate) fn new(device: &Device, consumer: Option<Consumer>, connection: &Connection) -> Self {
+    pub(crate) fn new(
+        device: &Device,
+        consumer: Option<Consumer>,
+        connection: &Connection,
+    ) -> Self {
         let this = Self(Opaque::new(bindings::ib_cm_id {
             cm_handler: consumer.and_then(|consumer| consumer.handler),
             context: consumer.map_or(ptr::null_mut(), |consumer| consumer.context),

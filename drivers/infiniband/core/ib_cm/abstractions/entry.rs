@@ -77,7 +77,11 @@ fn hand_out(id: Result<Arc<Id>>) -> *mut ib_cm_id {
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_create_cm_id(device: *mut bindings::ib_device, handler: bindings::ib_cm_handler, context: *mut c_void) -> *mut ib_cm_id {
+unsafe extern "C" fn ib_create_cm_id(
+    device: *mut bindings::ib_device,
+    handler: bindings::ib_cm_handler,
+    context: *mut c_void,
+) -> *mut ib_cm_id {
     // SAFETY: The caller vouches for the handler.
     let consumer = unsafe { Consumer::new(handler, context) };
     // SAFETY: The caller keeps the device.
@@ -107,7 +111,11 @@ unsafe extern "C" fn ib_cm_listen(cm_id: *mut ib_cm_id, service_id: u64) -> c_in
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_cm_insert_listen(device: *mut bindings::ib_device, handler: bindings::ib_cm_handler, service_id: u64) -> *mut ib_cm_id {
+unsafe extern "C" fn ib_cm_insert_listen(
+    device: *mut bindings::ib_device,
+    handler: bindings::ib_cm_handler,
+    service_id: u64,
+) -> *mut ib_cm_id {
     // SAFETY: The caller vouches for the handler.
     let consumer = unsafe { Consumer::new(handler, core::ptr::null_mut()) };
     // SAFETY: The caller keeps the device.
@@ -119,7 +127,10 @@ unsafe extern "C" fn ib_cm_insert_listen(device: *mut bindings::ib_device, handl
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_send_cm_req(cm_id: *mut ib_cm_id, param: *mut bindings::ib_cm_req_param) -> c_int {
+unsafe extern "C" fn ib_send_cm_req(
+    cm_id: *mut ib_cm_id,
+    param: *mut bindings::ib_cm_req_param,
+) -> c_int {
     // SAFETY: The caller has not destroyed the id.
     let id = unsafe { id(cm_id) };
     status(|| {
@@ -134,7 +145,10 @@ unsafe extern "C" fn ib_send_cm_req(cm_id: *mut ib_cm_id, param: *mut bindings::
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_send_cm_rep(cm_id: *mut ib_cm_id, param: *mut bindings::ib_cm_rep_param) -> c_int {
+unsafe extern "C" fn ib_send_cm_rep(
+    cm_id: *mut ib_cm_id,
+    param: *mut bindings::ib_cm_rep_param,
+) -> c_int {
     // SAFETY: The caller has not destroyed the id.
     let id = unsafe { id(cm_id) };
     status(|| {
@@ -147,7 +161,11 @@ unsafe extern "C" fn ib_send_cm_rep(cm_id: *mut ib_cm_id, param: *mut bindings::
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_send_cm_rtu(cm_id: *mut ib_cm_id, private_data: *const c_void, length: u8) -> c_int {
+unsafe extern "C" fn ib_send_cm_rtu(
+    cm_id: *mut ib_cm_id,
+    private_data: *const c_void,
+    length: u8,
+) -> c_int {
     // SAFETY: The caller has not destroyed the id.
     let id = unsafe { id(cm_id) };
     status(|| {
@@ -160,7 +178,11 @@ unsafe extern "C" fn ib_send_cm_rtu(cm_id: *mut ib_cm_id, private_data: *const c
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_send_cm_dreq(cm_id: *mut ib_cm_id, private_data: *const c_void, length: u8) -> c_int {
+unsafe extern "C" fn ib_send_cm_dreq(
+    cm_id: *mut ib_cm_id,
+    private_data: *const c_void,
+    length: u8,
+) -> c_int {
     // SAFETY: The caller has not destroyed the id.
     let id = unsafe { id(cm_id) };
     status(|| {
@@ -173,7 +195,11 @@ unsafe extern "C" fn ib_send_cm_dreq(cm_id: *mut ib_cm_id, private_data: *const 
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_send_cm_drep(cm_id: *mut ib_cm_id, private_data: *const c_void, length: u8) -> c_int {
+unsafe extern "C" fn ib_send_cm_drep(
+    cm_id: *mut ib_cm_id,
+    private_data: *const c_void,
+    length: u8,
+) -> c_int {
     // SAFETY: The caller has not destroyed the id.
     let id = unsafe { id(cm_id) };
     status(|| {
@@ -186,7 +212,14 @@ unsafe extern "C" fn ib_send_cm_drep(cm_id: *mut ib_cm_id, private_data: *const 
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_send_cm_rej(cm_id: *mut ib_cm_id, reason: bindings::ib_cm_rej_reason, info: *mut c_void, info_length: u8, private_data: *const c_void, length: u8) -> c_int {
+unsafe extern "C" fn ib_send_cm_rej(
+    cm_id: *mut ib_cm_id,
+    reason: bindings::ib_cm_rej_reason,
+    info: *mut c_void,
+    info_length: u8,
+    private_data: *const c_void,
+    length: u8,
+) -> c_int {
     // SAFETY: The caller has not destroyed the id.
     let id = unsafe { id(cm_id) };
     // SAFETY: The caller vouches for the data.
@@ -200,7 +233,10 @@ unsafe extern "C" fn ib_send_cm_rej(cm_id: *mut ib_cm_id, reason: bindings::ib_c
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_send_cm_sidr_req(cm_id: *mut ib_cm_id, param: *mut bindings::ib_cm_sidr_req_param) -> c_int {
+unsafe extern "C" fn ib_send_cm_sidr_req(
+    cm_id: *mut ib_cm_id,
+    param: *mut bindings::ib_cm_sidr_req_param,
+) -> c_int {
     // SAFETY: The caller has not destroyed the id.
     let id = unsafe { id(cm_id) };
     status(|| {
@@ -215,7 +251,10 @@ unsafe extern "C" fn ib_send_cm_sidr_req(cm_id: *mut ib_cm_id, param: *mut bindi
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_send_cm_sidr_rep(cm_id: *mut ib_cm_id, param: *mut bindings::ib_cm_sidr_rep_param) -> c_int {
+unsafe extern "C" fn ib_send_cm_sidr_rep(
+    cm_id: *mut ib_cm_id,
+    param: *mut bindings::ib_cm_sidr_rep_param,
+) -> c_int {
     // SAFETY: The caller has not destroyed the id.
     let id = unsafe { id(cm_id) };
     // SAFETY: The caller vouches for the parameters.
@@ -252,7 +291,10 @@ unsafe extern "C" fn ib_cm_notify(cm_id: *mut ib_cm_id, event: bindings::ib_even
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_cm_update_av(cm_id: *mut ib_cm_id, address: *const bindings::rdma_ah_attr) -> c_int {
+unsafe extern "C" fn ib_cm_update_av(
+    cm_id: *mut ib_cm_id,
+    address: *const bindings::rdma_ah_attr,
+) -> c_int {
     // SAFETY: The caller has not destroyed the id.
     let id = unsafe { id(cm_id) };
     // SAFETY: The caller vouches for the address.
@@ -263,7 +305,11 @@ unsafe extern "C" fn ib_cm_update_av(cm_id: *mut ib_cm_id, address: *const bindi
 ///
 /// See the module's documentation.
 #[export]
-unsafe extern "C" fn ib_cm_init_qp_attr(cm_id: *mut ib_cm_id, attributes: *mut bindings::ib_qp_attr, mask: *mut c_int) -> c_int {
+unsafe extern "C" fn ib_cm_init_qp_attr(
+    cm_id: *mut ib_cm_id,
+    attributes: *mut bindings::ib_qp_attr,
+    mask: *mut c_int,
+) -> c_int {
     // SAFETY: The caller has not destroyed the id.
     let id = unsafe { id(cm_id) };
     // SAFETY: The caller lends us both for the call. We read only the state, which it has set.
@@ -292,6 +338,11 @@ unsafe extern "C" fn ibcm_reject_msg(code: c_int) -> *const c_char {
 
 /// For the sysfs files of `settings.c`.
 #[no_mangle]
-extern "C" fn ib_cm_read_port_counter(device: *mut bindings::ib_device, number: u32, group: u8, kind: u8) -> u64 {
+extern "C" fn ib_cm_read_port_counter(
+    device: *mut bindings::ib_device,
+    number: u32,
+    group: u8,
+    kind: u8,
+) -> u64 {
     port::find(device.addr(), number).map_or(0, |port| port.read_counter(group, kind))
 }

@@ -230,8 +230,8 @@ fn request_details(req: &Req, origin: &mut Origin) -> Option<bindings::ib_cm_req
     details.set_remote_cm_response_timeout(req.local_response_timeout.into());
     details.set_flow_control(req.flow_control.into());
     details.set_retry_count(req.retry_count.into());
-    details.set_rnr_retry_count(req.rnr_retry_count.into());
-    details.set_srq(req.srq.into());
+    // SAFETY: It only writes two fields of `details`.
+    unsafe { bindings::set_req_event_tail(&mut details, req.rnr_retry_count, req.srq) };
     (!details.primary_path.is_null()).then_some(details)
 }
 

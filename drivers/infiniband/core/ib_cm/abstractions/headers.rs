@@ -32,19 +32,31 @@ pub(crate) struct Headers {
 
 impl Headers {
     /// `port_fabric` is from [`super::device::Device::managed_ports`].
-    pub(super) fn new(completion: &bindings::ib_wc, grh: &bindings::ib_grh, port_fabric: Fabric) -> Self {
+    pub(super) fn new(
+        completion: &bindings::ib_wc,
+        grh: &bindings::ib_grh,
+        port_fabric: Fabric,
+    ) -> Self {
         let has = |flag| completion.wc_flags as u32 & flag != 0;
         let mut this = Self {
             grh: [0; GRH_SIZE],
             flags: completion.wc_flags,
             network: completion.network_hdr_type,
-            vlan: if has(bindings::ib_wc_flags_IB_WC_WITH_VLAN) { completion.vlan_id } else { 0 },
+            vlan: if has(bindings::ib_wc_flags_IB_WC_WITH_VLAN) {
+                completion.vlan_id
+            } else {
+                0
+            },
             pkey_index: completion.pkey_index,
             arrival: Arrival {
                 fabric: port_fabric,
                 source_gid: Gid::ZERO,
                 // RoCE drivers leave anything here.
-                source_lid: if port_fabric.is_roce() { 0 } else { completion.slid },
+                source_lid: if port_fabric.is_roce() {
+                    0
+                } else {
+                    completion.slid
+                },
                 service_level: completion.sl,
                 path_bits: completion.dlid_path_bits,
             },
@@ -72,7 +84,9 @@ impl Headers {
         let header = core::ptr::from_ref(grh).cast();
         // SAFETY: A GRH is the largest member of `union rdma_network_hdr`. On failure the call
         // leaves the GIDs zero, and then no way back to the sender is found either.
-        unsafe { bindings::ib_get_gids_from_rdma_hdr(header, network, &mut source, &mut destination) };
+        unsafe {
+            bindings::ib_get_gids_from_rdma_hdr(header, network, &mut source, &mut destination)
+        };
         this.arrival.source_gid = gid_from_raw(&source);
         this.destination_gid = gid_from_raw(&destination);
         this
@@ -83,7 +97,13 @@ impl Headers {
         let way = |headers: &Self| {
             // The traffic class is in the first word of a GRH, which an IPv4 header leaves out.
             let class = headers.grh.first_chunk::<4>().copied();
-            (headers.arrival, headers.destination_gid, headers.vlan, headers.flags, class)
+            (
+                headers.arrival,
+                headers.destination_gid,
+                headers.vlan,
+                headers.flags,
+                class,
+            )
         };
         way(self) == way(other)
     }

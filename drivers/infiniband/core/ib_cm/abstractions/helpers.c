@@ -36,6 +36,14 @@ bool rust_helper_ib_device_try_get(struct ib_device *device)
 	return ib_device_try_get(device);
 }
 
+/* C moves these bit fields on to the next word. bindgen's setters do not. */
+void rust_helper_set_req_event_tail(struct ib_cm_req_event_param *param,
+				    u8 rnr_retry_count, bool srq)
+{
+	param->rnr_retry_count = rnr_retry_count;
+	param->srq = srq;
+}
+
 #define ID_HELPER(name)							\
 	void rust_helper_trace_icm_##name(const struct ib_cm_id *id)	\
 	{								\

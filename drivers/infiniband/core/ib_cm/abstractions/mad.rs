@@ -161,7 +161,9 @@ impl<T: Receiver> Agent<T> {
         };
         *mask = bindings::ib_port_capability_mask_bits_IB_PORT_CM_SUP;
         // SAFETY: The device is registered, and the call checks the port.
-        to_result(unsafe { bindings::ib_modify_port(self.device.as_raw(), self.port, 0, &mut change) })
+        to_result(unsafe {
+            bindings::ib_modify_port(self.device.as_raw(), self.port, 0, &mut change)
+        })
     }
 
     pub(crate) fn device(&self) -> &Device {
@@ -210,7 +212,9 @@ impl<T: Receiver> Agent<T> {
     }
 
     fn handle(&mut self, to: &AddressVector, on_new_handle: impl FnOnce()) -> Result<Arc<Handle>> {
-        let source_device = to.source().map_or(self.device.key(), |entry| entry.device());
+        let source_device = to
+            .source()
+            .map_or(self.device.key(), |entry| entry.device());
         if (source_device, to.port()) != (self.device.key(), self.port) {
             return Err(EINVAL);
         }
@@ -279,9 +283,17 @@ impl<T: Receiver> Agent<T> {
         // the three pointers, and its buffers hold at least `MAD_SIZE` initialised bytes.
         let (completion, grh, mad) = unsafe {
             let buffer = &(*received).recv_buf;
-            (&*(*received).wc, &*buffer.grh, &*buffer.__bindgen_anon_1.mad.cast::<Mad>())
+            (
+                &*(*received).wc,
+                &*buffer.grh,
+                &*buffer.__bindgen_anon_1.mad.cast::<Mad>(),
+            )
         };
-        T::received(receiver, mad, Headers::new(completion, grh, receiver.fabric()));
+        T::received(
+            receiver,
+            mad,
+            Headers::new(completion, grh, receiver.fabric()),
+        );
         // SAFETY: We own it, and the references above have ended.
         unsafe { bindings::ib_free_recv_mad(received) };
     }

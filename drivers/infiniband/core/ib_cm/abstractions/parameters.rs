@@ -183,7 +183,11 @@ pub(super) unsafe fn resolved(raw: &bindings::ib_cm_sidr_rep_param) -> Result<Si
         status: raw.status.try_into()?,
         qpn: raw.qp_num,
         qkey: raw.qkey,
-        info_length: if raw.info.is_null() { 0 } else { raw.info_length },
+        info_length: if raw.info.is_null() {
+            0
+        } else {
+            raw.info_length
+        },
         // SAFETY: The caller vouches for the data.
         info: unsafe { bytes(raw.info, raw.info_length) }?,
         // SAFETY: The caller vouches for the data.

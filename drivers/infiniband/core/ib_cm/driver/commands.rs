@@ -160,10 +160,11 @@ impl Id {
         locked.route = Some(route);
         locked.alternate = alternate;
         locked.confirmation = None;
-        self.attempt(&mut locked, untraced, command).inspect_err(|_| {
-            locked.route = None;
-            locked.alternate = None;
-        })
+        self.attempt(&mut locked, untraced, command)
+            .inspect_err(|_| {
+                locked.route = None;
+                locked.alternate = None;
+            })
     }
 
     pub(crate) fn resolve(self: &Arc<Self>, mut resolve: Resolve<'_>) -> Result {
@@ -174,7 +175,9 @@ impl Id {
     }
 
     pub(crate) fn resolved(self: &Arc<Self>, rep: SidrRep, options: u32) -> Result {
-        self.attempt(&mut self.lock(), untraced, |connection| connection.resolved(rep, options))
+        self.attempt(&mut self.lock(), untraced, |connection| {
+            connection.resolved(rep, options)
+        })
     }
 
     pub(crate) fn ready(self: &Arc<Self>, private_data: Bytes<224>) -> Result {
@@ -184,7 +187,9 @@ impl Id {
     }
 
     pub(crate) fn disconnected(self: &Arc<Self>, private_data: Bytes<224>) -> Result {
-        self.enforce(trace::send_drep_err, |connection| connection.disconnected(private_data))
+        self.enforce(trace::send_drep_err, |connection| {
+            connection.disconnected(private_data)
+        })
     }
 
     pub(crate) fn delay(self: &Arc<Self>) -> Result {
@@ -214,7 +219,9 @@ impl Id {
     pub(crate) fn migrate(self: &Arc<Self>) -> Result {
         let mut locked = self.lock();
         let alternate = locked.alternate.as_deref().cloned().ok_or(EINVAL)?;
-        self.attempt(&mut locked, untraced, |connection| connection.notify(Notified::Migrated))?;
+        self.attempt(&mut locked, untraced, |connection| {
+            connection.notify(Notified::Migrated)
+        })?;
         locked.route = Some(alternate);
         Ok(())
     }
@@ -223,7 +230,8 @@ impl Id {
     pub(crate) fn move_to(self: &Arc<Self>, address: AddressVector) -> Result {
         let mut locked = self.lock();
         let route = locked.route.as_mut().ok_or(EINVAL)?;
-        if !route.address.is_roce() || !address.is_roce() || address.port() != route.address.port() {
+        if !route.address.is_roce() || !address.is_roce() || address.port() != route.address.port()
+        {
             return Err(EINVAL);
         }
         route.address = address;
@@ -294,11 +302,15 @@ impl ConnectionManager for Id {
     }
 
     fn reject(self: &Arc<Self>, rej: Rej) -> Result {
-        self.enforce(trace::send_unknown_rej_err, |connection| connection.reject(rej))
+        self.enforce(trace::send_unknown_rej_err, |connection| {
+            connection.reject(rej)
+        })
     }
 
     fn disconnect(self: &Arc<Self>, private_data: Bytes<220>) -> Result {
-        self.enforce(trace::dreq_skipped, |connection| connection.disconnect(private_data))
+        self.enforce(trace::dreq_skipped, |connection| {
+            connection.disconnect(private_data)
+        })
     }
 
     fn qp_attributes(self: &Arc<Self>, target: QpState) -> Result<QpAttributes> {
@@ -319,11 +331,15 @@ impl ConnectionManager for Id {
         let route = locked.route.as_ref().ok_or(ENODEV)?;
         // QPs fail over only between LIDs.
         let has_lid = |route: &&Route| matches!(route.address.link(), Link::Lid { lid: 1.., .. });
-        let alternate = locked.alternate.as_deref().filter(has_lid).map(|route| Alternate {
-            address: route.address.clone(),
-            pkey_index: route.pkey_index,
-            ack_timeout: qp.alternate_ack_timeout,
-        });
+        let alternate = locked
+            .alternate
+            .as_deref()
+            .filter(has_lid)
+            .map(|route| Alternate {
+                address: route.address.clone(),
+                pkey_index: route.pkey_index,
+                ack_timeout: qp.alternate_ack_timeout,
+            });
         Ok(match (target, locked.connection.lap_state()) {
             (QpState::Init, _) => QpAttributes::Init {
                 qp,

@@ -32,6 +32,8 @@ counters! {
         send_queue_full,
         /// Messages whose sender we found no way back to.
         unroutable,
+        /// Messages dropped because they had waited too long behind those.
+        overdue,
         /// Datagrams that were no connection management message.
         malformed,
         /// Messages for no id, or for an id in another state.

@@ -35,7 +35,10 @@ fn show_counters(file: &SeqFile) {
 }
 
 fn show_ids(file: &SeqFile) {
-    seq_print!(file, "local_id remote_id state service_id local_qpn remote_qpn port peer\n");
+    seq_print!(
+        file,
+        "local_id remote_id state service_id local_qpn remote_qpn port peer\n"
+    );
     let Ok(tables) = tables() else { return };
     tables.ids.for_each(|_, id| {
         let (connection, route) = {

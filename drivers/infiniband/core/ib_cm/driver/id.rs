@@ -73,7 +73,7 @@ pub(crate) enum Queued {
     Notice(Notice),
 }
 
-/// What the id's lock protects. `steps` drops each option when the connection has no more use for it.
+/// What the id's lock protects. `steps` drops each holding once the state has no use for it.
 #[derive(Default)]
 pub(crate) struct Inner {
     pub(super) connection: Connection,
@@ -95,7 +95,9 @@ impl Inner {
     /// Drops the routes over `port`, and tells whether there was one.
     pub(super) fn forget_port(&mut self, port: &Arc<Port>) -> bool {
         let route = self.route.take_if(|route| Arc::ptr_eq(&route.port, port));
-        let alternate = self.alternate.take_if(|route| Arc::ptr_eq(&route.port, port));
+        let alternate = self
+            .alternate
+            .take_if(|route| Arc::ptr_eq(&route.port, port));
         route.is_some() || alternate.is_some()
     }
 }
@@ -243,7 +245,9 @@ impl Managed for Id {
         self.flush_disconnect(&mut locked);
 
         let ca_guid = locked.route.as_ref().map_or(0, |route| route.port.ca_guid);
-        let step = locked.connection.destroy(ca_guid, verdict == ENOMEM.to_errno());
+        let step = locked
+            .connection
+            .destroy(ca_guid, verdict == ENOMEM.to_errno());
         // If our last word cannot be sent, the peer will time out.
         let _ = self.carry_out(&mut locked, &step);
         self.job.cancel();

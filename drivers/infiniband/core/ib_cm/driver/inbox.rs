@@ -15,6 +15,7 @@ use kernel::{
 };
 use rdma_support::{
     new_job,
+    time::now_ms,
     work::{
         Job,
         Queue,
@@ -24,6 +25,7 @@ use rdma_support::{
 
 use super::{
     counters::COUNTERS,
+    limits,
     port::Port,
     receive,
     route::Route, //
@@ -40,6 +42,7 @@ pub(crate) struct Packet {
     pub(super) port: Arc<Port>,
     pub(super) headers: Headers,
     pub(super) message: Message,
+    pub(super) arrived_ms: u64,
 }
 
 /// Finds the way back to the senders of one batch of packets.
@@ -49,6 +52,8 @@ pub(crate) struct Packet {
 #[derive(Default)]
 pub(super) struct WaysBack {
     last: Option<(Headers, Option<AddressVector>)>,
+    /// A lookup has failed, which is what takes long.
+    has_failed: bool,
 }
 
 impl WaysBack {
@@ -56,6 +61,11 @@ impl WaysBack {
     pub(super) fn find(&mut self, packet: &Packet) -> Option<Route> {
         let Packet { port, headers, .. } = packet;
         self.last.take_if(|(last, _)| !last.same_way_back(headers));
+        let is_old = now_ms().saturating_sub(packet.arrived_ms) > limits::LOOKUP_PATIENCE_MS;
+        if self.last.is_none() && self.has_failed && is_old {
+            COUNTERS.overdue.inc();
+            return None;
+        }
         let (_, address) = self.last.get_or_insert_with(|| {
             let found = port
                 .device()
@@ -63,6 +73,7 @@ impl WaysBack {
             (*headers, found.ok())
         });
         if address.is_none() {
+            self.has_failed = true;
             COUNTERS.unroutable.inc();
         }
         Some(Route {

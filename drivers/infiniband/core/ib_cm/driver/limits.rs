@@ -16,7 +16,11 @@ pub(super) const STRANGER_BACKLOG: usize = 1024;
 /// A peer's process that exits sends a DREQ for each of its connections, once and all at once.
 pub(super) const PEER_BACKLOG: usize = 16384;
 
-/// With this many messages in a port's send queue, nothing that a peer can provoke at will is added.
+/// Behind a sender that cannot be reached, an older packet is not worth a lookup of its own: a
+/// burst from unused addresses would cost a second each. A real sender retries.
+pub(super) const LOOKUP_PATIENCE_MS: u64 = 2000;
+
+/// With this many messages in a port's send queue, none that a peer can provoke at will is added.
 pub(super) const SEND_BACKLOG: u32 = 4096;
 
 /// First transmissions to one destination that may be unanswered: a quarter of the MAD layer's

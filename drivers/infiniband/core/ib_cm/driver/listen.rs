@@ -48,7 +48,10 @@ pub(super) fn choose_service(wanted: u64) -> Result<u64> {
 }
 
 pub(super) fn find(device: DeviceKey, service_id: u64) -> Option<Arc<Id>> {
-    tables().ok()?.listeners.get_cloned(&on_device(device, service_id))
+    tables()
+        .ok()?
+        .listeners
+        .get_cloned(&on_device(device, service_id))
 }
 
 /// Makes `id` the listener for a service. Fails with `EBUSY` if there is one.
@@ -66,7 +69,9 @@ pub(super) fn publish(id: &Arc<Id>, locked: &mut Locked<'_, Id>, service_id: u64
 pub(super) fn withdraw(id: &Arc<Id>, connection: &Connection) {
     if let (State::Listen, Ok(tables)) = (connection.state(), tables()) {
         let key = on_device(id.public.device(), connection.service_id());
-        tables.listeners.remove_if(&key, |listener| Arc::ptr_eq(listener, id));
+        tables
+            .listeners
+            .remove_if(&key, |listener| Arc::ptr_eq(listener, id));
     }
 }
 

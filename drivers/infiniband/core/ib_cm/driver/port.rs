@@ -19,6 +19,7 @@ use kernel::{
 };
 use rdma_support::{
     new_job,
+    time::now_ms,
     work::{
         Job,
         Worker, //
@@ -153,7 +154,9 @@ impl Port {
         // miss ids while others are being destroyed, so we walk until we find none.
         let mut found = true;
         while core::mem::take(&mut found) {
-            tables.ids.for_each(|_, id| found |= id.lock().forget_port(&port));
+            tables
+                .ids
+                .for_each(|_, id| found |= id.lock().forget_port(&port));
         }
     }
 
@@ -167,7 +170,9 @@ impl Port {
     }
 
     pub(crate) fn read_counter(&self, group: u8, kind: u8) -> u64 {
-        self.traffic.get(group, kind).map_or(0, |counter| counter.get())
+        self.traffic
+            .get(group, kind)
+            .map_or(0, |counter| counter.get())
     }
 
     /// Messages of one connection, and requests of one sender, keep their order.
@@ -193,11 +198,22 @@ impl Route {
             port.expiry.schedule_after(port, lifetime);
         };
         port.sending.add(1, Relaxed);
-        let result = port.attachment.lock().as_mut().get_mut().as_mut().ok_or(ENODEV).and_then(|attachment| {
-            attachment
-                .agent
-                .send(message, &self.address, self.pkey_index, remote_qpn, expire_later)
-        });
+        let result = port
+            .attachment
+            .lock()
+            .as_mut()
+            .get_mut()
+            .as_mut()
+            .ok_or(ENODEV)
+            .and_then(|attachment| {
+                attachment.agent.send(
+                    message,
+                    &self.address,
+                    self.pkey_index,
+                    remote_qpn,
+                    expire_later,
+                )
+            });
         if result.is_ok() {
             port.traffic.count(Group::Sent, message.body.kind());
         } else {
@@ -234,6 +250,7 @@ impl Receiver for Port {
             port: this.into(),
             headers,
             message,
+            arrived_ms: now_ms(),
         };
         match KBox::new(packet, GFP_KERNEL) {
             Ok(packet) => inbox.add(packet),

@@ -167,7 +167,12 @@ impl Id {
     }
 
     /// Returns the way that a LAP came, which is known to work, and the way that it proposes.
-    fn routes_of(&self, lap: &Lap, packet: &Packet, ways_back: &mut WaysBack) -> Option<(Route, KBox<Route>)> {
+    fn routes_of(
+        &self,
+        lap: &Lap,
+        packet: &Packet,
+        ways_back: &mut WaysBack,
+    ) -> Option<(Route, KBox<Route>)> {
         if packet.port.is_roce() {
             return None;
         }
@@ -175,7 +180,10 @@ impl Id {
         let path = lap.path(&packet.headers.arrival, qp.pkey, qp.mtu);
         let device = packet.port.device().ok()?;
         let alternate = Route::along(&device, &mut PathRecord::new(&path, 0), None).ok()?;
-        Some((ways_back.find(packet)?, KBox::new(alternate, GFP_KERNEL).ok()?))
+        Some((
+            ways_back.find(packet)?,
+            KBox::new(alternate, GFP_KERNEL).ok()?,
+        ))
     }
 
     /// Counts and traces a message that makes no event.
@@ -219,8 +227,11 @@ fn claim_replier(inner: &mut Inner, rep: &Rep, packet: &Packet) -> Result<(), Co
             Conflict::Dropped
         })
     };
-    let id = claim(Key::id(arrival, rep.ca_guid, rep.local_id), Conflict::Dropped)
-        .inspect_err(|_| trace::insert_failed_err(rep.remote_id))?;
+    let id = claim(
+        Key::id(arrival, rep.ca_guid, rep.local_id),
+        Conflict::Dropped,
+    )
+    .inspect_err(|_| trace::insert_failed_err(rep.remote_id))?;
     let qp = Key::qp(arrival, rep.ca_guid, connection.qp().offered_qpn(rep));
     inner.remote_qp = Some(claim(qp, Conflict::Stale(qp))?);
     inner.remote_id = Some(id);

@@ -77,7 +77,9 @@ impl Request {
     pub(super) fn announce(&mut self, turn: &mut Turn<'_, Id>) {
         let listener = turn.id().public();
         match Event::request(listener, &mut self.message, &mut self.origin) {
-            Some(event) => turn.announce(self.id.clone(), |turn| CmId::announce(listener, turn, &event)),
+            Some(event) => turn.announce(self.id.clone(), |turn| {
+                CmId::announce(listener, turn, &event)
+            }),
             None => cm_core::destroy(&self.id),
         }
     }
@@ -155,7 +157,12 @@ pub(super) fn receive(packet: KBox<Packet>, service_id: u64, ways_back: &mut Way
         Ok(listener) => cm_core::deliver_pending(&listener),
         Err(Failure::Refused(counter, reason, gid)) => {
             counter.inc();
-            refuse(&packet, &way_back, reason, gid.as_ref().map_or(&[], |gid| &gid.0));
+            refuse(
+                &packet,
+                &way_back,
+                reason,
+                gid.as_ref().map_or(&[], |gid| &gid.0),
+            );
         }
         Err(Failure::Dropped(error)) if error == ENOMEM => COUNTERS.no_memory.inc(),
         // The device is going away, or a duplicate overtook this packet on another port.
@@ -164,7 +171,12 @@ pub(super) fn receive(packet: KBox<Packet>, service_id: u64, ways_back: &mut Way
 }
 
 /// Makes the id for a request, and returns the listener that it now waits on.
-fn queue(packet: &Packet, service_id: u64, keys: &Keys, way_back: &Route) -> Result<Arc<Id>, Failure> {
+fn queue(
+    packet: &Packet,
+    service_id: u64,
+    keys: &Keys,
+    way_back: &Route,
+) -> Result<Arc<Id>, Failure> {
     let device = packet.port.device()?;
     let Some(listener) = listen::find(device.key(), service_id) else {
         trace::no_listener_err(packet.message.sender());
@@ -174,7 +186,9 @@ fn queue(packet: &Packet, service_id: u64, keys: &Keys, way_back: &Route) -> Res
 
     let mut origin = Origin {
         way_back: way_back.address.clone(),
-        pkey: device.pkey(packet.port.number, packet.headers.pkey_index).unwrap_or(0),
+        pkey: device
+            .pkey(packet.port.number, packet.headers.pkey_index)
+            .unwrap_or(0),
         primary: None,
         alternate: None,
         forward: None,
@@ -198,13 +212,21 @@ fn queue(packet: &Packet, service_id: u64, keys: &Keys, way_back: &Route) -> Res
             locked.route = Some(route);
             locked.alternate = alternate;
             locked.half_open = Some(half_open);
-            trace::state_change(number, connection.remote_id(), State::Idle as u32, connection.state());
+            trace::state_change(
+                number,
+                connection.remote_id(),
+                State::Idle as u32,
+                connection.state(),
+            );
         }
-        let request = KBox::write(request, Request {
-            id: id.clone(),
-            message: packet.message,
-            origin,
-        });
+        let request = KBox::write(
+            request,
+            Request {
+                id: id.clone(),
+                message: packet.message,
+                origin,
+            },
+        );
         let posted = listener.lock().post(memory.fill(Queued::Request(request)));
         posted.map_err(|(refusal, _)| match refusal {
             Refusal::Full => listener_full(),
@@ -228,7 +250,11 @@ fn follow_paths(
 ) -> Result<(Route, Option<KBox<Route>>), Failure> {
     if req.qp_type().is_none() {
         let counter = &COUNTERS.unsupported_transport;
-        return Err(Failure::Refused(counter, reason::INVALID_TRANSPORT_TYPE, None));
+        return Err(Failure::Refused(
+            counter,
+            reason::INVALID_TRANSPORT_TYPE,
+            None,
+        ));
     }
     let arrival = &packet.headers.arrival;
     let paths = req.paths(arrival);
@@ -260,7 +286,11 @@ fn follow_paths(
     };
     let mut record = PathRecord::new(&path, req.service_id);
     let alternate = Route::along(device, &mut record, None).map_err(|error| {
-        invalid(error, reason::INVALID_ALTERNATE_GID, Some(paths.primary.source_gid))
+        invalid(
+            error,
+            reason::INVALID_ALTERNATE_GID,
+            Some(paths.primary.source_gid),
+        )
     })?;
     origin.alternate = for_consumer(record);
     Ok((route, Some(KBox::new(alternate, GFP_KERNEL)?)))

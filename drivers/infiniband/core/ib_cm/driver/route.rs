@@ -41,7 +41,9 @@ impl Route {
         let number = match source {
             Some(entry) if entry.device() == device.key() => entry.port(),
             Some(_) => return Err(EINVAL),
-            None => device.find_gid(path.source_gid, path.fabric).or(Err(EINVAL))?,
+            None => device
+                .find_gid(path.source_gid, path.fabric)
+                .or(Err(EINVAL))?,
         };
         Ok(Self {
             port: port::find(device.key(), number).ok_or(EINVAL)?,
@@ -62,7 +64,7 @@ impl Route {
 
 /// Spreads neighbouring addresses over neighbouring numbers.
 pub(super) fn hash(bytes: &[u8]) -> usize {
-    bytes
-        .iter()
-        .fold(0, |sum: usize, byte| sum.wrapping_mul(31).wrapping_add((*byte).into()))
+    bytes.iter().fold(0, |sum: usize, byte| {
+        sum.wrapping_mul(31).wrapping_add((*byte).into())
+    })
 }

@@ -62,6 +62,12 @@ pub(super) struct Unanswered {
     unsent: Option<u32>,
 }
 
+impl Unanswered {
+    fn is_in_line(&self) -> bool {
+        self.place.as_ref().is_some_and(Place::is_in_line)
+    }
+}
+
 impl Id {
     /// Sends what `step` says, and brings the timer and the id's holdings in line with its state.
     ///
@@ -89,13 +95,9 @@ impl Id {
         inner.remote_qp.take_if(|_| !state.holds_remote_qp());
         inner.half_open.take_if(|_| !state.is_half_open());
         inner.unanswered.take_if(|_| !state.awaits_answer());
-        let mut unsent = false;
-        if let Some(unanswered) = &mut inner.unanswered {
-            if !state.is_unacknowledged() {
-                unanswered.place = None;
-                unanswered.unsent = None;
-            }
-            unsent = unanswered.unsent.is_some();
+        if let (Some(unanswered), false) = (&mut inner.unanswered, state.is_unacknowledged()) {
+            unanswered.place = None;
+            unanswered.unsent = None;
         }
 
         let before = self.public.publish(&inner.connection);
@@ -106,8 +108,6 @@ impl Id {
 
         match timer {
             Timer::Keep => {}
-            // The pacer may have woken the job already, so it is left alone.
-            Timer::Start(_) if unsent => inner.deadline_ms = 0,
             Timer::Start(delay_ms) => self.start_timer(inner, delay_ms),
             Timer::Stop => {
                 if core::mem::take(&mut inner.deadline_ms) != 0 && !inner.delivery_due {
@@ -120,7 +120,13 @@ impl Id {
     fn start_timer(self: &Arc<Self>, inner: &mut Inner, delay_ms: u32) {
         inner.deadline_ms = now_ms().saturating_add(delay_ms.into());
         if !inner.delivery_due {
-            self.job.reschedule(self, Delta::from_millis(delay_ms.into()));
+            self.job
+                .reschedule(self, Delta::from_millis(delay_ms.into()));
+        }
+        // The pacer does not take our lock, so its wake-up may be what we have just put off.
+        let is_due = |kept: &Unanswered| kept.unsent.is_some() && !kept.is_in_line();
+        if inner.unanswered.as_deref().is_some_and(is_due) {
+            self.wake();
         }
     }
 
@@ -142,7 +148,11 @@ impl Id {
             Body::SidrRep(_) => trace::send_sidr_rep(id),
             Body::Mra(_) | Body::Lap(_) | Body::Apr(_) => {}
         }
-        inner.route.as_ref().ok_or(ENODEV)?.send(message, id.remote_cm_qpn())
+        inner
+            .route
+            .as_ref()
+            .ok_or(ENODEV)?
+            .send(message, id.remote_cm_qpn())
     }
 
     fn ask(self: &Arc<Self>, inner: &mut Inner, message: &Message, timer: Timer) -> Result {
@@ -166,12 +176,19 @@ impl Id {
     }
 
     fn ask_again(&self, inner: &Inner) -> Result {
-        let Some(unanswered) = inner.unanswered.as_ref().filter(|kept| kept.unsent.is_none()) else {
+        let Some(unanswered) = inner
+            .unanswered
+            .as_ref()
+            .filter(|kept| kept.unsent.is_none())
+        else {
             return Ok(());
         };
         let route = inner.route.as_ref().ok_or(ENODEV)?;
         route.send(&unanswered.message, self.public.remote_cm_qpn())?;
-        route.port.traffic.count(Group::Retried, unanswered.message.body.kind());
+        route
+            .port
+            .traffic
+            .count(Group::Retried, unanswered.message.body.kind());
         Ok(())
     }
 
@@ -189,7 +206,9 @@ impl Id {
     fn repeat(&self, inner: &Inner, message: &Message) -> Result {
         let kind = message.body.kind();
         let kept = inner.confirmation.as_deref();
-        let message = kept.filter(|kept| kept.body.kind() == kind).unwrap_or(message);
+        let message = kept
+            .filter(|kept| kept.body.kind() == kind)
+            .unwrap_or(message);
         if let Body::Mra(_) = message.body {
             trace::send_mra(&self.public);
         }
@@ -202,23 +221,36 @@ impl Id {
     /// Sends a DREQ that still waits for its place, since the id is about to go.
     pub(super) fn flush_disconnect(&self, inner: &mut Inner) {
         let disconnecting = inner.connection.state() == State::DreqSent;
-        if let Some(kept) = inner.unanswered.take().filter(|kept| disconnecting && kept.unsent.is_some()) {
+        if let Some(kept) = inner
+            .unanswered
+            .take()
+            .filter(|kept| disconnecting && kept.unsent.is_some())
+        {
             // If it cannot be sent, the peer's QP will fail by itself.
             let _ = self.send(inner, &kept.message);
         }
     }
 
-    /// Sends the message that waited for its place, if it has one now.
-    fn send_when_due(self: &Arc<Self>, inner: &mut Inner) {
+    /// Sends the message that waits in line, if it has its place or the line has stopped.
+    fn send_when_due(&self, inner: &mut Inner, now: u64) {
         let Some(kept) = &mut inner.unanswered else {
             return;
         };
-        let in_line = kept.place.as_ref().is_some_and(Place::is_in_line);
-        if let Some(timeout_ms) = kept.unsent.take_if(|_| !in_line) {
+        let Some(timeout_ms) = kept.unsent else {
+            return;
+        };
+        if kept.is_in_line() {
+            if now < inner.deadline_ms {
+                return;
+            }
+            kept.place.take_if(|place| !place.line_moves());
+        }
+        inner.deadline_ms = now.saturating_add(timeout_ms.into());
+        if !kept.is_in_line() {
+            kept.unsent = None;
             let message = kept.message;
             // A failure is repaired by the retry.
             let _ = self.send(inner, &message);
-            inner.deadline_ms = now_ms().saturating_add(timeout_ms.into());
         }
     }
 
@@ -237,8 +269,12 @@ impl Id {
         }
         locked.connection = connection;
         locked.deadline_ms = 0;
-        if let Some(unanswered) = &mut locked.unanswered {
-            unanswered.place = None;
+        if let Some(place) = locked
+            .unanswered
+            .as_mut()
+            .and_then(|kept| kept.place.take())
+        {
+            place.time_out();
         }
         // A failure is repaired by the next retry.
         let _ = self.carry_out(locked, &step);
@@ -260,9 +296,10 @@ impl Worker for Id {
     fn run(this: Arc<Self>) {
         let mut locked = this.lock();
         locked.delivery_due = false;
-        this.send_when_due(&mut locked);
+        let now = now_ms();
+        this.send_when_due(&mut locked, now);
         if locked.deadline_ms != 0 {
-            match locked.deadline_ms.saturating_sub(now_ms()) {
+            match locked.deadline_ms.saturating_sub(now) {
                 0 => this.expire(&mut locked),
                 left => this.start_timer(&mut locked, left.try_into().unwrap_or(u32::MAX)),
             }

@@ -35,7 +35,9 @@ impl Place {
     #[inline(always)]
     fn window(self, mad: &Mad) -> u64 {
         let bytes = mad.get(self.bytes()).unwrap_or_default();
-        bytes.iter().fold(0, |high, low| (high << 8) | u64::from(*low))
+        bytes
+            .iter()
+            .fold(0, |high, low| (high << 8) | u64::from(*low))
     }
 
     #[inline(always)]

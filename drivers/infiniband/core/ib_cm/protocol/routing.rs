@@ -33,7 +33,11 @@ impl Message {
             Body::SidrReq(req) => return Addressee::Service(req.service_id),
             Body::Rej(rej) if rej.reason == reason::TIMEOUT && rej.remote_id == 0 => {
                 return Addressee::Remote {
-                    ca_guid: rej.info.0.first_chunk().map_or(0, |guid| u64::from_be_bytes(*guid)),
+                    ca_guid: rej
+                        .info
+                        .0
+                        .first_chunk()
+                        .map_or(0, |guid| u64::from_be_bytes(*guid)),
                     id: rej.local_id,
                 }
             }

@@ -140,7 +140,9 @@ impl Connection {
             private_data,
             ..self.confirmation()
         }));
-        Ok(self.enter(State::Established).sending(Transmit::Confirm(rtu)))
+        Ok(self
+            .enter(State::Established)
+            .sending(Transmit::Confirm(rtu)))
     }
 
     /// Sends a REJ.

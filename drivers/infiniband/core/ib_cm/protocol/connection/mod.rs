@@ -285,7 +285,10 @@ impl Connection {
     }
 
     fn require(&self, allowed: &[State]) -> Result<(), WrongState> {
-        allowed.contains(&self.state).then_some(()).ok_or(WrongState)
+        allowed
+            .contains(&self.state)
+            .then_some(())
+            .ok_or(WrongState)
     }
 
     /// Puts `body` into the current transaction.

@@ -79,7 +79,9 @@ impl Connection {
             (Body::Mra(_), State::MraReqRcvd) => duplicate(None),
             (Body::SidrRep(_), State::SidrReqSent) => self.deliver(State::Idle),
             _ if message.sender() == self.remote_id => self.receive_from_peer(message),
-            _ => message.answer_unknown().map_or_else(unexpected, |answer| duplicate(Some(answer))),
+            _ => message
+                .answer_unknown()
+                .map_or_else(unexpected, |answer| duplicate(Some(answer))),
         }
     }
 

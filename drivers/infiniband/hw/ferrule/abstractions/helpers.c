@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Inline functions and macros, as functions that Rust can call. */
 
+#include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/scatterlist.h>
 #include <linux/spinlock.h>
@@ -64,19 +65,24 @@ void rust_helper_read_unlock(rwlock_t *lock)
 	read_unlock(lock);
 }
 
-void rust_helper_write_lock_bh(rwlock_t *lock)
+void rust_helper_write_lock(rwlock_t *lock)
 {
-	write_lock_bh(lock);
+	write_lock(lock);
 }
 
-void rust_helper_write_unlock_bh(rwlock_t *lock)
+void rust_helper_write_unlock(rwlock_t *lock)
 {
-	write_unlock_bh(lock);
+	write_unlock(lock);
 }
 
 void *rust_helper_kvzalloc_kernel(size_t size)
 {
 	return kvzalloc(size, GFP_KERNEL);
+}
+
+unsigned long rust_helper_totalram_pages(void)
+{
+	return totalram_pages();
 }
 
 void *rust_helper_vmalloc_user(unsigned long size)

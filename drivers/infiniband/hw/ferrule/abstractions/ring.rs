@@ -5,17 +5,25 @@
 //! No reference into that memory is ever made: words are copied in and out one by one.
 
 use super::bindings;
-use crate::protocol::rings::{
-    self,
-    Arming,
-    Owner,
-    CONTROL_WORD, //
+use crate::protocol::{
+    limits::RAM_PER_RING_BYTE,
+    rings::{
+        self,
+        Arming,
+        Owner,
+        CONTROL_WORD, //
+    }, //
 };
 use core::ptr::NonNull;
 use kernel::{
+    page::PAGE_SIZE,
     prelude::*,
     sync::{
-        atomic::Full,
+        atomic::{
+            Atomic,
+            Full,
+            Relaxed, //
+        },
         barrier::{
             self,
             smp_mb, //
@@ -23,6 +31,7 @@ use kernel::{
         Arc, //
     }, //
 };
+use rdma_support::pr_info_ratelimited;
 
 /// Zeroed memory that can be mapped, if it is a process's.
 ///
@@ -32,6 +41,34 @@ use kernel::{
 pub(super) struct Words {
     words: NonNull<u64>,
     len: usize,
+    _charge: Option<Charge>,
+}
+
+/// The pages in the rings of all processes.
+static PROCESS_PAGES: Atomic<usize> = Atomic::new(0);
+
+/// Pages counted in [`PROCESS_PAGES`]. No resource limit or cgroup counts them.
+struct Charge(usize);
+
+impl Charge {
+    fn new(size: usize) -> Result<Self> {
+        let charge = Self(size.div_ceil(PAGE_SIZE));
+        // SAFETY: It has no requirements.
+        let limit = unsafe { bindings::totalram_pages() } / RAM_PER_RING_BYTE;
+        if PROCESS_PAGES.fetch_add(charge.0, Relaxed) + charge.0 > limit {
+            pr_info_ratelimited!(
+                "the queues of processes have reached their limit of {limit} pages\n"
+            );
+            return Err(ENOMEM);
+        }
+        Ok(charge)
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        PROCESS_PAGES.fetch_sub(self.0, Relaxed);
+    }
 }
 
 // SAFETY: The memory is not tied to a thread.
@@ -42,6 +79,9 @@ unsafe impl Sync for Words {}
 impl Words {
     fn new(len: usize, owner: Owner) -> Result<Self> {
         let size = len.checked_mul(size_of::<u64>()).ok_or(ENOMEM)?;
+        let charge = (owner == Owner::Process)
+            .then(|| Charge::new(size))
+            .transpose()?;
         let words = match owner {
             // SAFETY: It has no requirements.
             Owner::Kernel => unsafe { bindings::kvzalloc_kernel(size) },
@@ -50,7 +90,11 @@ impl Words {
         };
         let words = NonNull::new(words.cast()).ok_or(ENOMEM)?;
         // INVARIANT: Just allocated.
-        Ok(Self { words, len })
+        Ok(Self {
+            words,
+            len,
+            _charge: charge,
+        })
     }
 
     pub(super) fn as_ptr(&self) -> *mut c_void {
@@ -220,6 +264,17 @@ mod tests {
         assert_eq!(ring.take(&mut get), Some([20, 1, 21]));
         assert_eq!(ring.take(&mut get), Some([30, 1, 31]));
         assert_eq!(ring.take(&mut get), None);
+        Ok(())
+    }
+
+    #[test]
+    fn processes_get_only_a_share_of_memory() -> Result {
+        // SAFETY: It has no requirements.
+        let share = unsafe { bindings::totalram_pages() } / RAM_PER_RING_BYTE * PAGE_SIZE;
+        let most = Charge::new(share / 4 * 3)?;
+        assert!(Charge::new(share / 2).is_err());
+        drop(most);
+        assert!(Charge::new(share / 2).is_ok());
         Ok(())
     }
 

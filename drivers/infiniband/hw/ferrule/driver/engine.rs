@@ -49,6 +49,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::Relaxed,
+        rcu,
         Arc, //
     }, //
 };
@@ -149,14 +150,6 @@ impl Queues for Host<'_> {
 pub(super) struct Ended(pub(super) Option<Terminate>);
 
 impl Qp {
-    fn regions(&self) -> Regions<'_> {
-        Regions {
-            tables: &self.device.tables,
-            domain: self.domain,
-            receive_domain: self.receives.domain,
-        }
-    }
-
     /// Gives the pair a stream on `tid`.
     pub(super) fn start(&self, tid: u32, terms: &Agreement) -> Result {
         let session = Session {
@@ -187,7 +180,7 @@ impl Qp {
         self: &Arc<Self>,
         tid: u32,
         ended: impl FnOnce(Ended),
-        step: impl FnOnce(&mut Stream<Heap>, &mut Host<'_>) -> Result<T, Fault>,
+        step: impl FnOnce(&mut Stream<Heap>, &mut Host<'_>, &Regions<'_>) -> Result<T, Fault>,
     ) -> Option<T> {
         let mut guard = self.engine.lock();
         let engine = &mut *guard;
@@ -197,8 +190,16 @@ impl Qp {
             next_send: &mut engine.next_send,
             silent: engine.silent,
         };
-        let fault = match step(stream, &mut host) {
-            Ok(result) => return Some(result),
+        let result = {
+            let (tables, rcu) = (&self.device.tables, rcu::read_lock());
+            let regions = Regions::new(tables, &rcu, self.domain, self.receives.domain);
+            step(stream, &mut host, &regions)
+        };
+        let fault = match result {
+            Ok(result) => {
+                self.coalescing.store(stream.coalesces(), Relaxed);
+                return Some(result);
+            }
             Err(fault) => fault,
         };
         ended(Ended(stream.terminate(fault)));
@@ -214,8 +215,8 @@ impl Qp {
         tx: &mut TxData<'_>,
         ended: impl FnOnce(Ended),
     ) {
-        let progress = self.step(tid, ended, |stream, host| {
-            stream.transmit(host, &self.regions(), tx)
+        let progress = self.step(tid, ended, |stream, host, regions| {
+            stream.transmit(host, regions, tx)
         });
         if progress == Some(Progress::Yielded) {
             self.job.schedule(self);
@@ -229,9 +230,9 @@ impl Qp {
         rx: &mut RxData<'_>,
         ended: impl FnOnce(Ended),
     ) -> bool {
-        let wants_to_send = self.step(tid, ended, |stream, host| {
+        let wants_to_send = self.step(tid, ended, |stream, host, regions| {
             while let bytes @ [_, ..] = rx.take(usize::MAX) {
-                stream.receive(host, &self.regions(), bytes)?;
+                stream.receive(host, regions, bytes)?;
             }
             Ok(stream.wants_to_send())
         });

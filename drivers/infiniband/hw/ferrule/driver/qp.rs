@@ -17,6 +17,10 @@ use super::{
 };
 use crate::{
     abstractions::{
+        alarm::{
+            Alarm,
+            Sleeper, //
+        },
         handle::QpHandle,
         provider::{
             PostReceive,
@@ -33,7 +37,10 @@ use crate::{
         endpoint::Leave,
         grant::Domain,
         negotiate::Agreement,
-        rings,
+        rings::{
+            self,
+            Owner, //
+        },
         work::{
             SendRequest,
             SgList, //
@@ -41,6 +48,7 @@ use crate::{
     }, //
 };
 use kernel::{
+    new_mutex,
     new_spinlock_irq,
     prelude::*,
     sync::{
@@ -52,8 +60,11 @@ use kernel::{
             Release, //
         },
         Arc,
-        SpinLockIrq, //
-    }, //
+        Mutex,
+        SpinLockIrq,
+        SpinLockIrqGuard, //
+    },
+    time::Delta, //
 };
 use rdma_support::{
     new_job,
@@ -64,6 +75,9 @@ use rdma_support::{
         Worker, //
     }, //
 };
+
+/// How long a doorbell waits for more requests, when it does. See [`crate::protocol::pacer`].
+const COALESCING_DELAY: Delta = Delta::from_micros(20);
 
 /// Whom a post has to tell. Setting `failed` comes before each flush, and a post looks at it after
 /// writing its entry, so no request is left behind.
@@ -88,6 +102,10 @@ pub(super) struct Qp {
     pub(super) number: Atomic<u32>,
     /// From the end of its creation to the start of its destruction.
     in_service: AtomicFlag,
+    /// Its stream wants doorbells delayed, which is what the alarm is for.
+    pub(super) coalescing: AtomicFlag,
+    #[pin]
+    alarm: Mutex<Option<Alarm<Self>>>,
     #[pin]
     pub(super) link: SpinLockIrq<Link>,
     #[pin]
@@ -116,6 +134,25 @@ impl Qp {
         let _endpoint = self.link.lock().endpoint.take();
     }
 
+    #[inline]
+    fn doorbell(self: &Arc<Self>, link: SpinLockIrqGuard<'_, Link>) {
+        let (failed, endpoint) = (link.failed, link.endpoint.clone());
+        drop(link);
+        match endpoint {
+            _ if failed => self.job.schedule(self),
+            Some(endpoint) => endpoint.kick(),
+            // The requests wait for a connection.
+            None => {}
+        }
+    }
+
+    fn delay_doorbell(self: &Arc<Self>) -> Result {
+        let mut slot = self.alarm.lock();
+        let alarm = slot.take().map_or_else(|| Alarm::new(self.clone()), Ok)?;
+        slot.insert(alarm).set(COALESCING_DELAY);
+        Ok(())
+    }
+
     /// Ends the connection, if there is one, and flushes the queues.
     fn shut_down(self: &Arc<Self>, how: Leave) {
         let mut link = self.link.lock();
@@ -126,6 +163,12 @@ impl Qp {
             endpoint.leave(how);
         }
         self.fail(None);
+    }
+}
+
+impl Sleeper for Qp {
+    fn wake(this: &Arc<Self>) {
+        this.doorbell(this.link.lock());
     }
 }
 
@@ -178,6 +221,8 @@ impl QpOwner {
             receive_cq: receive_cq.clone(),
             number: Atomic::new(0),
             in_service: AtomicFlag::new(false),
+            coalescing: AtomicFlag::new(false),
+            alarm <- new_mutex!(None),
             link <- new_spinlock_irq!(Link::default()),
             engine <- new_spinlock_bh!(Engine::new()),
             job <- new_job!(queue),
@@ -258,13 +303,12 @@ impl QueuePair for QpOwner {
         let mut link = qp.link.lock();
         let result =
             requests.try_for_each(|it| qp.sends.put(&mut link.put, &rings::encode_send(&it?)));
-        let (failed, endpoint) = (link.failed, link.endpoint.clone());
-        drop(link);
-        match endpoint {
-            _ if failed => qp.job.schedule(qp),
-            Some(endpoint) => endpoint.kick(),
-            // The requests wait for a connection.
-            None => {}
+        // Only a process rings in a context that may sleep, and only it skips doorbells.
+        if qp.sends.owner() == Owner::Kernel || !qp.coalescing.load(Relaxed) {
+            qp.doorbell(link);
+        } else {
+            drop(link);
+            qp.delay_doorbell().unwrap_or_else(|_| Qp::wake(qp));
         }
         result
     }
@@ -274,5 +318,6 @@ impl QueuePair for QpOwner {
         self.qp.engine.lock().silence();
         self.qp.shut_down(Leave::Abrupt);
         self.qp.job.stop();
+        *self.qp.alarm.lock() = None;
     }
 }

@@ -23,7 +23,10 @@ use crate::{
             PageList, //
         },
         provider::MemoryRegion,
-        rwlock::RwLock, //
+        rwlock::{
+            ReadGuard,
+            RwLock, //
+        }, //
     },
     protocol::{
         ddp::Place,
@@ -43,7 +46,10 @@ use crate::{
         }, //
     }, //
 };
-use core::ops::DerefMut;
+use core::{
+    cell::Cell,
+    ops::DerefMut, //
+};
 use kernel::{
     new_spinlock_irq,
     prelude::*,
@@ -150,38 +156,47 @@ struct Granted<'a> {
 
 impl Window for Granted<'_> {
     #[inline]
-    fn read(&self, offset: usize, to: &mut [u8]) {
-        self.memory.read(self.start.wrapping_add(offset), to);
+    fn read(&self, to: &mut [u8]) {
+        self.memory.read(self.start, to);
     }
 
     #[inline]
-    fn write(&self, offset: usize, from: &[u8]) {
-        self.memory.write(self.start.wrapping_add(offset), from);
+    fn write(&self, from: &[u8]) {
+        self.memory.write(self.start, from);
     }
 }
 
-/// The regions as one queue pair may use them, with softirqs off.
-#[derive(Clone, Copy)]
+/// The regions as one queue pair may use them during one batch, with softirqs off.
 pub(super) struct Regions<'a> {
-    pub(super) tables: &'a Tables,
-    pub(super) domain: Domain,
-    pub(super) receive_domain: Domain,
+    tables: &'a Tables,
+    rcu: &'a rcu::Guard,
+    domain: Domain,
+    receive_domain: Domain,
+    /// The index of the region that was used last, and its lock: the next FPDU is likely for it.
+    held: Cell<Option<(u32, ReadGuard<'a, Option<Registered>>)>>,
 }
 
-impl Regions<'_> {
-    #[inline]
-    fn with<T>(
-        &self,
-        stag: u32,
-        then: impl FnOnce(&Region) -> Result<T, Denied>,
-    ) -> Result<T, Denied> {
-        let rcu = rcu::read_lock();
-        then(
-            self.tables
-                .regions
-                .get(&(stag >> KEY_BITS), &rcu)
-                .ok_or(Denied::Stag)?,
-        )
+impl<'a> Regions<'a> {
+    pub(super) fn new(
+        tables: &'a Tables,
+        rcu: &'a rcu::Guard,
+        domain: Domain,
+        receive_domain: Domain,
+    ) -> Self {
+        Self {
+            tables,
+            rcu,
+            domain,
+            receive_domain,
+            held: Cell::new(None),
+        }
+    }
+
+    /// Looks a region up, and lets go of the last one, so that the caller can lock this one.
+    fn find(&self, stag: u32) -> Result<&'a Region, Denied> {
+        self.held.set(None);
+        let region = self.tables.regions.get(&(stag >> KEY_BITS), self.rcu);
+        Ok(region.ok_or(Denied::Stag)?)
     }
 }
 
@@ -198,40 +213,41 @@ impl Memory for Regions<'_> {
             Access::Receive => self.receive_domain,
             _ => self.domain,
         };
-        self.with(place.stag, |region| {
-            region.state.read(|state| {
-                let Registered { grant, memory } = state.as_ref().ok_or(Denied::Stag)?;
-                let start = grant.check(domain, place, len, access)?;
-                let start = start.try_into().map_err(|_| Denied::Bounds)?;
-                Ok(then(&Granted { memory, start }))
-            })
-        })
+        let index = place.stag >> KEY_BITS;
+        let held = self.held.take().filter(|held| held.0 == index);
+        let state = match held {
+            Some((_, state)) => state,
+            None => self.find(place.stag)?.state.read(),
+        };
+        let Registered { grant, memory } = state.as_ref().ok_or(Denied::Stag)?;
+        let start = grant.check(domain, place, len, access)?;
+        let start = start.try_into().map_err(|_| Denied::Bounds)?;
+        let result = then(&Granted { memory, start });
+        self.held.set(Some((index, state)));
+        Ok(result)
     }
 
     fn register(&self, extent: Extent) -> Result<(), Denied> {
-        self.with(extent.start.stag, |region| {
-            region.state.write(|state| {
-                let Registered { grant, memory } = state.as_mut().ok_or(Denied::Stag)?;
-                let mut renewed = *grant;
-                renewed.register(self.domain, extent)?;
-                let staged = region.staged.lock();
-                let pages = staged.as_ref().ok_or(Denied::Rights)?;
-                memory.replace_pages(pages).map_err(|_| Denied::Bounds)?;
-                if extent.len > memory.len() as u64 {
-                    return Err(Denied::Bounds);
-                }
-                *grant = renewed;
-                Ok(())
-            })
+        let region = self.find(extent.start.stag)?;
+        region.state.write(|state| {
+            let Registered { grant, memory } = state.as_mut().ok_or(Denied::Stag)?;
+            let mut renewed = *grant;
+            renewed.register(self.domain, extent)?;
+            let staged = region.staged.lock();
+            let pages = staged.as_ref().ok_or(Denied::Rights)?;
+            memory.replace_pages(pages).map_err(|_| Denied::Bounds)?;
+            if extent.len > memory.len() as u64 {
+                return Err(Denied::Bounds);
+            }
+            *grant = renewed;
+            Ok(())
         })
     }
 
     fn invalidate(&self, stag: u32, by: Invalidator) -> Result<(), Denied> {
-        self.with(stag, |region| {
-            region.state.write(|state| {
-                let registered = state.as_mut().ok_or(Denied::Stag)?;
-                registered.grant.invalidate(self.domain, stag, by)
-            })
+        self.find(stag)?.state.write(|state| {
+            let registered = state.as_mut().ok_or(Denied::Stag)?;
+            registered.grant.invalidate(self.domain, stag, by)
         })
     }
 }

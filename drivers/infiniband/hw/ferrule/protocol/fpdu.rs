@@ -96,99 +96,76 @@ impl Framer {
             .clamp(MIN_ULPDU_LEN, MAX_ULPDU_LEN)
     }
 
-    /// Writes one FPDU: `header`, then what `payload` adds. Returns the framer for the next one.
-    #[inline]
-    pub(crate) fn frame<R: Record, E: From<Full>>(
-        self,
-        record: &mut R,
-        header: &RawHeader,
-        payload: impl FnOnce(&mut Body<'_, R>) -> Result<(), E>,
-    ) -> Result<Self, E> {
-        let mut body = Body {
-            record,
-            digest: Digest::new(self.crc),
-            until_marker: self.until_marker,
-            len: 0,
-        };
-        body.put(header.bytes())?;
-        payload(&mut body)?;
-        // Markers are four bytes long, so they do not disturb the padding.
-        body.fill(pad_len(body.len), |_, pad| pad.fill(0))?;
-        // A marker just before the CRC field is covered by it.
-        body.mark()?;
-        body.put(&body.digest.field())?;
-        Ok(Self {
-            until_marker: body.until_marker,
-            ..self
-        })
-    }
-}
-
-/// An FPDU that is being written.
-pub(crate) struct Body<'a, R> {
-    record: &'a mut R,
-    digest: Digest,
-    until_marker: Option<usize>,
-    /// Bytes from the length field on.
-    len: usize,
-}
-
-impl<R: Record> Body<'_, R> {
-    /// Inserts a marker if one is due.
-    #[inline]
-    fn mark(&mut self) -> Result<(), Full> {
-        match self.until_marker {
-            Some(0) => self.insert_marker(),
-            _ => Ok(()),
-        }
-    }
-
-    #[cold]
-    fn insert_marker(&mut self) -> Result<(), Full> {
-        let pointer = self.len;
-        self.until_marker = Some(MARKER_PERIOD);
-        // CAST: `MAX_ULPDU_LEN` leaves room for the markers in 16 bits.
-        self.put(&(pointer as u32).to_be_bytes())?;
-        if pointer == 0 {
-            // This marker precedes the length field, from which the others count.
-            self.len = 0;
-        }
-        Ok(())
-    }
-
-    /// Appends `len` bytes. `source` fills each piece, given the count of those before it.
+    /// Writes one FPDU, and returns the framer for the next.
     ///
-    /// The CRC is taken from the copy, so it is right even if the source changes meanwhile.
+    /// `payload` fills each piece of the `payload_len` bytes, given the count of those before it.
+    /// The CRC is taken from that copy, so it is right even if the source changes meanwhile.
     #[inline]
-    pub(crate) fn fill(
-        &mut self,
-        len: usize,
-        mut source: impl FnMut(usize, &mut [u8]),
-    ) -> Result<(), Full> {
-        let mut done = 0;
-        while done < len {
-            self.mark()?;
-            let max = (len - done).min(self.until_marker.unwrap_or(usize::MAX));
-            let piece = self.record.space(max)?;
-            source(done, piece);
-            self.digest.add(piece);
-            done += piece.len();
-            self.len += piece.len();
-            if let Some(left) = &mut self.until_marker {
-                *left = left.saturating_sub(piece.len());
-            }
-        }
-        Ok(())
-    }
+    pub(crate) fn frame<E: From<Full>>(
+        mut self,
+        record: &mut impl Record,
+        header: &RawHeader,
+        payload_len: usize,
+        mut payload: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let header = header.bytes();
+        let pad_start = header.len() + payload_len;
+        let crc_start = pad_start + pad_len(payload_len);
+        let mut digest = Digest::new(self.crc);
+        // Bytes written, not counting markers, and the markers after the length field.
+        let (mut at, mut markers) = (0, 0);
 
-    #[inline]
-    pub(crate) fn put(&mut self, bytes: &[u8]) -> Result<(), Full> {
-        self.fill(bytes.len(), |done, piece| {
-            if let Some(from) = bytes.get(done..done + piece.len()) {
-                piece.copy_from_slice(from);
+        // Nearly always the record has the whole FPDU in one piece.
+        while let left @ 1.. = crc_start + CRC_LEN - at {
+            if self.until_marker == Some(0) {
+                put_marker(record, &mut digest, at + markers * MARKER_LEN)?;
+                markers += usize::from(at > 0);
+                self.until_marker = Some(MARKER_PERIOD - MARKER_LEN);
             }
-        })
+            let piece = record.space(left.min(self.until_marker.unwrap_or(left)))?;
+            let (covered, field) = split_mut(piece, crc_start.saturating_sub(at));
+            let (data, pad) = split_mut(covered, pad_start.saturating_sub(at));
+            let (head, body) = split_mut(data, header.len().saturating_sub(at));
+            copy_from(head, header, at);
+            if !body.is_empty() {
+                payload(at + head.len() - header.len(), body)?;
+            }
+            copy_from(pad, &[0; 3], 0);
+            digest.add(covered);
+            copy_from(field, &digest.field(), at.saturating_sub(crc_start));
+            at += piece.len();
+            self.until_marker = self.until_marker.map(|it| it.saturating_sub(piece.len()));
+        }
+        Ok(self)
     }
+}
+
+#[inline]
+fn split_mut(bytes: &mut [u8], max: usize) -> (&mut [u8], &mut [u8]) {
+    bytes.split_at_mut(max.min(bytes.len()))
+}
+
+/// Fills `to` with the bytes of `from` that follow the first `skip`.
+#[inline]
+pub(crate) fn copy_from(to: &mut [u8], from: &[u8], skip: usize) {
+    if let Some(from @ [_, ..]) = from.get(skip..skip + to.len()) {
+        to.copy_from_slice(from);
+    }
+}
+
+/// `pointer` is the marker's distance from the FPDU's length field: zero if it comes first.
+#[cold]
+fn put_marker(record: &mut impl Record, digest: &mut Digest, pointer: usize) -> Result<(), Full> {
+    // CAST: `MAX_ULPDU_LEN` leaves room for the markers in 16 bits.
+    let marker = (pointer as u32).to_be_bytes();
+    digest.add(&marker);
+    let mut done = 0;
+    while done < MARKER_LEN {
+        let piece = record.space(MARKER_LEN - done)?;
+        copy_from(piece, &marker, done);
+        done += piece.len();
+    }
+    Ok(())
 }
 
 /// Takes the segments that a [`Deframer`] finds.

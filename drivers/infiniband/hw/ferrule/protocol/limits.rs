@@ -17,6 +17,8 @@ pub(crate) const MAX_QUEUE_DEPTH: u32 = 1 << 15;
 pub(crate) const MAX_SRQ_DEPTH: u32 = 1 << 18;
 /// Entries in a completion queue.
 pub(crate) const MAX_CQ_DEPTH: u32 = 1 << 22;
+/// The queues of all processes together may take one part in this many of the machine's memory.
+pub(crate) const RAM_PER_RING_BYTE: usize = 4;
 /// Pages in a fast registration.
 pub(crate) const MAX_FAST_REG_PAGES: u32 = 512;
 

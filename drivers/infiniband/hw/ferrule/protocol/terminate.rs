@@ -8,6 +8,7 @@ use crate::protocol::{
         Segment, //
     },
     fpdu::{
+        copy_from,
         Framer,
         Full,
         Record, //
@@ -117,8 +118,12 @@ impl Terminate {
         };
         let cause = self.cause;
         let header = Segment::Terminate { cause, flags }.emit(quote.len(), true);
+        let payload = |skip, piece: &mut [u8]| {
+            copy_from(piece, quote, skip);
+            Ok(())
+        };
         self.framer
-            .frame(record, &header, |body| body.put(quote))
+            .frame(record, &header, quote.len(), payload)
             .map(drop)
     }
 }

@@ -55,12 +55,12 @@ struct Region {
 struct Granted<'a>(&'a Region, std::ops::Range<usize>);
 
 impl Window for Granted<'_> {
-    fn read(&self, offset: usize, to: &mut [u8]) {
-        to.copy_from_slice(&self.0.bytes.borrow()[self.1.clone()][offset..][..to.len()]);
+    fn read(&self, to: &mut [u8]) {
+        to.copy_from_slice(&self.0.bytes.borrow()[self.1.clone()][..to.len()]);
     }
 
-    fn write(&self, offset: usize, from: &[u8]) {
-        self.0.bytes.borrow_mut()[self.1.clone()][offset..][..from.len()].copy_from_slice(from);
+    fn write(&self, from: &[u8]) {
+        self.0.bytes.borrow_mut()[self.1.clone()][..from.len()].copy_from_slice(from);
     }
 }
 

@@ -52,10 +52,13 @@ fn outcomes(node: &Node) -> Vec<(u64, Status)> {
 fn fpdu(crc: bool, segment: Segment, payload: &[u8], last: bool) -> Vec<u8> {
     let mut wire = Buffer::default();
     let framer = Framer::new(terms(crc, false).framing, crc32c);
+    let header = segment.emit(payload.len(), last);
+    let fill = |skip, piece: &mut [u8]| {
+        piece.copy_from_slice(&payload[skip..][..piece.len()]);
+        Ok::<(), Full>(())
+    };
     framer
-        .frame::<_, Full>(&mut wire, &segment.emit(payload.len(), last), |body| {
-            body.put(payload)
-        })
+        .frame(&mut wire, &header, payload.len(), fill)
         .unwrap();
     wire.bytes
 }
@@ -107,11 +110,11 @@ fn markers_and_crc_match_the_figures_of_rfc_5044() {
 fn markers_point_at_their_fpdus() {
     check(
         200,
-        (vec(0..3000usize, 1..8), 200..2000usize),
-        |(sizes, mss)| {
+        (vec(0..3000usize, 1..8), 200..2000usize, 1..3000usize),
+        |(sizes, mss, page)| {
             let (marked, longest) = {
                 let mut node = Node::new(&terms(true, true));
-                node.wire.mss = mss;
+                (node.wire.mss, node.wire.page) = (mss, page);
                 for size in &sizes {
                     let data = node.memory.add(pattern(1, *size));
                     node.post(0, send(&[data]));
@@ -349,6 +352,26 @@ fn an_endless_send_queue_yields() {
     }
     assert_eq!(node.transmit(), Ok(Progress::Yielded));
     assert!(node.rings.sends.len() > 500);
+}
+
+#[test]
+fn doorbells_are_coalesced_only_while_that_pays() {
+    let mut node = Node::new(&terms(false, false));
+    let (small, large) = (node.memory.add(vec![0; 64]), node.memory.add(vec![0; 2000]));
+    let trips = |node: &mut Node, count, messages, data: Sge| {
+        for _ in 0..count {
+            (0..messages).for_each(|id| node.post(id, send(&[data])));
+            node.transmit().unwrap();
+        }
+        node.stream.coalesces()
+    };
+    assert!(!trips(&mut node, 300, 1, large) && !trips(&mut node, 300, 8, small));
+    assert!(!trips(&mut node, 255, 1, small) && trips(&mut node, 1, 1, small));
+    assert!(trips(&mut node, 10, 8, small) && !trips(&mut node, 1, 7, small));
+    assert!(trips(&mut node, 256, 1, small));
+    node.receive(&fpdu(false, Segment::Write(small.place), &[1], true))
+        .unwrap();
+    assert!(!node.stream.coalesces());
 }
 
 #[test]

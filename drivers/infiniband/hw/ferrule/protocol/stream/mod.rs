@@ -56,10 +56,10 @@ pub(crate) use send::{
 /// Requests that may run ahead of unanswered Reads. Their completions have to wait in line.
 const RUN_AHEAD: usize = 16;
 
-/// Memory to which an access has been granted. Offsets count from its first byte.
+/// Memory to which an access has been granted. Copies start at its first byte.
 pub(crate) trait Window {
-    fn read(&self, offset: usize, to: &mut [u8]);
-    fn write(&self, offset: usize, from: &[u8]);
+    fn read(&self, to: &mut [u8]);
+    fn write(&self, from: &[u8]);
 }
 
 /// The registered memory of the queue pair's protection domain.
@@ -226,6 +226,7 @@ impl<S: Storage> Stream<S> {
     ) -> Result<(), Fault> {
         let mut placer = self.receiver.placer(&mut self.ledger, queues, memory);
         let result = self.deframer.feed(bytes, &mut placer);
+        self.sender.pacer.received();
         self.refused_segment = result.is_err();
         result
     }
@@ -233,6 +234,11 @@ impl<S: Storage> Stream<S> {
     /// Whether what has been received calls for a [`Self::transmit`], doorbell or not.
     pub(crate) fn wants_to_send(&self) -> bool {
         !self.ledger.held && self.sender.has_work(&self.ledger)
+    }
+
+    /// Whether the next doorbell should wait a moment for more requests.
+    pub(crate) fn coalesces(&self) -> bool {
+        self.sender.pacer.coalesces()
     }
 
     /// Whether a responder still waits for the initiator's first FPDU.

@@ -136,7 +136,7 @@ impl<S: Storage, Q: Queues, M: Memory> Placer<'_, S, Q, M> {
             bytes = rest;
             let placed = self
                 .memory
-                .access(place, len, Access::Receive, |to| to.write(0, piece));
+                .access(place, len, Access::Receive, |to| to.write(piece));
             if placed.is_err() {
                 self.ledger.receive_status = Status::LocalProtection;
                 return Err(Fault::BadRequest);
@@ -246,7 +246,7 @@ impl<S: Storage, Q: Queues, M: Memory> Placer<'_, S, Q, M> {
         // A tagged piece is checked together with the rest of its segment, so that a segment
         // that does not fit writes nothing.
         let (memory, left) = (self.memory, self.rx.left);
-        let write = |place, access| memory.access(place, left, access, |to| to.write(0, piece));
+        let write = |place, access| memory.access(place, left, access, |to| to.write(piece));
         match self.rx.segment {
             Segment::Write(place) => {
                 write(place, Access::RemoteWrite).map_err(Cause::write_denied)?

@@ -8,6 +8,7 @@ use crate::protocol::{
         Segment, //
     },
     fpdu::{
+        copy_from,
         Framer,
         Record, //
     },
@@ -16,6 +17,7 @@ use crate::protocol::{
         Invalidator, //
     },
     negotiate::Rtr,
+    pacer::Pacer,
     stream::{
         Fault,
         Issued,
@@ -112,18 +114,19 @@ impl Fpdu<'_> {
             .skip(offset)
             .emit(self.len, end == message.len);
         self.framer
-            .frame(record, &header, |body| match message.source {
-                Source::Bytes(bytes) => Ok(body.put(bytes.get(offset..end).unwrap_or_default())?),
-                Source::Memory(elements, access) => {
-                    for (place, len) in work::pieces(elements, offset, self.len) {
-                        memory
-                            .access(place, len, access, |window| {
-                                body.fill(len, |done, piece| window.read(done, piece))
-                            })
-                            .map_err(Unsent::Denied)??;
+            .frame(record, &header, self.len, |skip, mut to| {
+                match message.source {
+                    Source::Bytes(bytes) => copy_from(to, bytes, offset + skip),
+                    Source::Memory(elements, access) => {
+                        for (place, len) in work::pieces(elements, offset + skip, to.len()) {
+                            let piece;
+                            (piece, to) = to.split_at_mut_checked(len).ok_or(Unsent::Full)?;
+                            let read = memory.access(place, len, access, |from| from.read(piece));
+                            read.map_err(Unsent::Denied)?;
+                        }
                     }
-                    Ok(())
                 }
+                Ok(())
             })
     }
 }
@@ -133,6 +136,8 @@ struct Cursor {
     framer: Framer,
     /// Bytes of the message that have been sent. Zero between messages.
     sent: usize,
+    /// FPDUs in this call of `transmit`.
+    fpdus: usize,
 }
 
 impl Cursor {
@@ -153,6 +158,7 @@ impl Cursor {
             };
             self.framer = wire.send(&fpdu, memory)?;
             self.sent += fpdu.len;
+            self.fpdus += 1;
             if self.sent == message.len {
                 self.sent = 0;
                 return Ok(());
@@ -182,6 +188,7 @@ impl From<Fault> for Stop {
 
 pub(super) struct Sender {
     cursor: Cursor,
+    pub(super) pacer: Pacer,
     turn: Turn,
     ord: u16,
     rtr: Option<Rtr>,
@@ -196,7 +203,12 @@ pub(super) struct Sender {
 impl Sender {
     pub(super) fn new(framer: Framer, ord: u16, rtr: Option<Rtr>) -> Self {
         Self {
-            cursor: Cursor { framer, sent: 0 },
+            cursor: Cursor {
+                framer,
+                sent: 0,
+                fpdus: 0,
+            },
+            pacer: Pacer::default(),
             turn: Turn::Request,
             ord,
             rtr,
@@ -243,15 +255,21 @@ impl Sender {
         if ledger.held {
             return Ok(Progress::Idle);
         }
-        for _ in 0..BUDGET {
+        let mut messages = 0;
+        self.cursor.fpdus = 0;
+        let progress = loop {
             match self.next_message(ledger, queues, memory, wire) {
-                Ok(true) => {}
-                Ok(false) => return Ok(Progress::Idle),
-                Err(Stop::Full) => return Ok(Progress::Full),
+                Ok(true) => messages += 1,
+                Ok(false) => break Progress::Idle,
+                Err(Stop::Full) => break Progress::Full,
                 Err(Stop::Fault(fault)) => return Err(fault),
             }
-        }
-        Ok(Progress::Yielded)
+            if messages == BUDGET {
+                break Progress::Yielded;
+            }
+        };
+        self.pacer.sent(messages, self.cursor.fpdus);
+        Ok(progress)
     }
 
     /// Sends one message, if any is ready.

@@ -13,15 +13,11 @@ QUICK = [
     (programs.ucmatose, "ferrule", "ferrule"),
     (programs.rcopy, "ferrule", "ferrule"),
     (programs.qperf, "ferrule", "ferrule"),
-    (programs.rdma_server, "ferrule", "siw"),
-    (programs.rstream, "siw", "ferrule"),
-    (programs.write_bw, "ferrule", "siw"),
-    (programs.read_bw, "siw", "ferrule"),
 ]
 PYVERBS = ["test_rdmacm", "test_cq", "test_mr", "test_pd", "test_qp", "test_srq", "test_device"]
 
 
-@case(long=True, each=QUICK)
+@case(each=QUICK)
 @case(long=True, each=[entry for entry in MATRIX if entry not in QUICK])
 def across_a_link(program, client_kind, server_kind):
     program(*link(client_kind, server_kind))

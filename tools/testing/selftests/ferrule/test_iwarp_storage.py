@@ -21,7 +21,7 @@ until read -rt 0; do
 done"""
 
 
-@case(long=True)
+@case()
 def nvme_64_mib():
     nvme(*main_pair("ferrule", "ferrule"), mebibytes=64)
 
@@ -42,7 +42,7 @@ def nvme_resets_under_io():
     equal(set(io.wait().split()), {"verified"}, "the output")
 
 
-@case(long=True, each=[("ferrule", "ferrule", 64)])
+@case(each=[("ferrule", "ferrule", 64)])
 @case(long=True, each=[("ferrule", "siw", 8), ("siw", "ferrule", 8)])
 def nfs(client_kind, server_kind, mebibytes):
     client, server = main_pair(client_kind, server_kind)

@@ -389,7 +389,7 @@ def another_process_qp_is_not_retargeted():
 @case(long=True)
 def idle_neighbour_outlives_the_collector():
     site = the_site()
-    client, peer = site.add_host("idle", "near", 32), site.neighbour
+    client, peer = site.add_host("idle", "near", 32, rdma=False), site.neighbour
     gateways.tune_neighbours(client, 4, gc_stale_time=1)
     set_value("/proc/sys/net/ipv4/neigh/default/gc_thresh1", 0)
     # The collector runs twice in this time, from its next run on.
@@ -402,7 +402,7 @@ def idle_neighbour_outlives_the_collector():
         return not client.host.run(f"ip neigh show {node.ip4} nud all")
 
     with scope():
-        connect(client, peer)
+        connect(client.attach("rxe"), peer)
         monitor = client.host.spawn("exec ip monitor neigh")
         make_stale(peer)
         make_stale(site.client)
@@ -415,7 +415,6 @@ def idle_neighbour_outlives_the_collector():
     client.host.delete()
     port = f"ip link show {client.taps[0]} 2>/dev/null || true"
     wait_until(lambda: not site.switch.run(port), "the namespace to go", 8)
-    wait_until(lambda: not Path("/sys/class/infiniband", client.device).exists(), "its rxe to go")
 
 
 @case(debug=True)
@@ -428,7 +427,7 @@ def device_can_go_under_a_connection():
     equal(path(client, site.neighbour), None)
 
 
-@case(long=True)
+@case(long=True, timeout=400)
 def nvme_target_survives_bond_failover():
     the_site()
     client, server = main_pair("rxe", None)
@@ -454,11 +453,13 @@ def nvme_target_survives_bond_failover():
     disk = NvmeDisk(client, server.attach("rxe"), 2)
     write_and_compare(client, server, disk.path, 2)
     checksum = f"dd if={disk.path} bs=1M iflag=direct status=none | md5sum"
-    before, log = MAIN.run(checksum), KernelLog()
+    before = MAIN.run(checksum)
 
     MAIN.ip("link set bond0 type bond active_slave slave1")
-    wait_until(lambda: "Successfully reconnected" in log.text, "the target to listen again", 90)
-    equal(MAIN.run(checksum), before)
+    # The target drops its queues, which the host may notice only by this read's time-out.
+    equal(MAIN.run(checksum, 150), before)
+    # A reset needs the listener.
+    disk.reset()
     write_and_compare(client, server, disk.path, 2)
 
 

@@ -151,10 +151,11 @@ class Site:
         )
         return station
 
-    def add_host(self, label, lan, number):
+    def add_host(self, label, lan, number, rdma=True):
         host = self._namespace(label)
         tap, mac = self._plug(host, "eth0", lan)
-        return self._station(host, "eth0", lan, number, mac, (tap,)).attach(self.kind)
+        station = self._station(host, "eth0", lan, number, mac, (tap,))
+        return station.attach(self.kind if rdma else None)
 
     def _add_bonded(self):
         """Its bond takes the MAC of whichever slave is active."""

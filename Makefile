@@ -42,7 +42,7 @@ check-kdir:
 ## With a toolchain and kernel of their own (KERNEL_SRC: another Linux 7.3 tree or tarball)
 
 demo: ## Run rping over the adapter in a guest, and move its gateway
-	@scripts/vm -- /src/scripts/guest/demo.py
+	@scripts/vm -- demo.py
 
 test: ## Run the host tests, and the selftests on both kernels
 	@scripts/run-tests

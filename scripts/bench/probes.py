@@ -3,12 +3,9 @@
 
 import json
 import re
-import time
-from pathlib import Path
 
-from lib.host import Process
-from lib.kernel import meminfo
-from lib.ktap import wait_until
+from lib.kernel import kernel_memory
+from lib.paths import idle_connections
 from lib.rdma import Node, free_port, wait_for_listener
 
 SECONDS = 2
@@ -60,38 +57,15 @@ def tcp_bandwidth(client: Node, server: Node) -> float:
 
 def connect(client: Node, server: Node, count: int) -> float:
     """Makes connections that idle until the scope ends. Returns the seconds that it took."""
-    port = free_port()
-    listener = server.host.spawn(f"connect_rate -s {server.ip4} {port} {count}")
-    wait_for_listener(server.host, port, listener)
-    caller: Process = client.host.spawn(f"connect_rate -c {server.ip4} {port} {count}")
-    for process in caller, listener:
-        process.wait_for("established", timeout=900)
+    caller, _ = idle_connections(client, server, count)
     return float(caller.output.split()[-1])
-
-
-def _kernel_memory() -> int:
-    """Returns the KiB of slab and vmalloc memory, once that settles."""
-    readings: list[int] = []
-
-    def settled() -> bool:
-        time.sleep(0.5)
-        Path("/proc/sys/vm/drop_caches").write_text("3")
-        for cache in Path("/sys/kernel/slab").glob("*/shrink"):
-            cache.write_text("1")
-        readings.append(
-            sum(meminfo(field) for field in ("SUnreclaim", "SReclaimable", "VmallocUsed"))
-        )
-        return len(readings) > 1 and abs(readings[-1] - readings[-2]) < 100
-
-    wait_until(settled, "memory use to settle", 120)
-    return readings[-1]
 
 
 def memory_per_connection(client: Node, server: Node, count: int) -> float:
     """KiB of slab and vmalloc memory for both ends of an idle connection."""
-    before = _kernel_memory()
+    before = kernel_memory()
     connect(client, server, count)
-    return (_kernel_memory() - before) / count
+    return float(kernel_memory() - before) / count
 
 
 def cmtime(client: Node, server: Node, count: int, with_qps: bool) -> float:

@@ -3,6 +3,7 @@
 
 import contextlib
 import os
+import time
 from pathlib import Path
 
 from .host import MAIN
@@ -96,3 +97,19 @@ def meminfo(field):
     """Returns a field of /proc/meminfo, in KiB."""
     rows = [line.split() for line in Path("/proc/meminfo").read_text().splitlines()]
     return next(int(row[1]) for row in rows if row[0] == f"{field}:")
+
+
+def kernel_memory():
+    """Returns the KiB of slab and vmalloc memory in use, once that has settled."""
+    readings = []
+
+    def settled():
+        time.sleep(0.5)
+        Path("/proc/sys/vm/drop_caches").write_text("2")
+        for cache in Path("/sys/kernel/slab").glob("*/shrink"):
+            cache.write_text("1")
+        readings.append(meminfo("SUnreclaim") + meminfo("VmallocUsed"))
+        return len(readings) > 1 and abs(readings[-1] - readings[-2]) < 100
+
+    wait_until(settled, "memory use to settle", 120)
+    return readings[-1]

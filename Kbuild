@@ -27,6 +27,6 @@ ferrule-drivers := drivers/
 include $(src)/drivers/Makefile.ferrule
 
 test-modules := tools/testing/selftests/ferrule/modules
-obj-$(CONFIG_SAMPLE_FERRULE) += $(call present,samples/ferrule)
-obj-$(CONFIG_FERRULE_TEST_MODULES) += $(call present,$(test-modules))
+obj-$(CONFIG_SAMPLE_FERRULE) += samples/ferrule/
+obj-$(CONFIG_FERRULE_TEST_MODULES) += $(test-modules)/
 $(test-modules): $(patsubst %/,%,$(filter drivers/%,$(obj-m)))

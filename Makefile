@@ -62,6 +62,7 @@ test-providers: ## Link cxgb4, irdma, erdma and qedr against our iw_cm
 bench: ## Compare with siw, the C ib_cm and plain TCP, into build/bench
 	@mkdir -p $(BUILD)/bench
 	@scripts/vm --peer --timeout 7200 --share $(BUILD)/bench -- /src/scripts/bench/run.py $(BENCH)
+	@scripts/vm --share $(BUILD)/bench -- /src/scripts/bench/path_pause.py --json path_pause.json
 
 fuzz: ## Fuzz each parser for FUZZ_SECONDS (600)
 	@scripts/fuzz $(or $(FUZZ_SECONDS),600)

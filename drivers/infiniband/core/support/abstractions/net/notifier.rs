@@ -62,6 +62,9 @@ pub trait Listener: Send + Sync + 'static {
 
 /// A registered [`Listener`]. Creating and dropping it takes RTNL.
 ///
+/// Both also wait for a dying namespace's clean-up, which waits for its devices. So do neither
+/// while holding a device: keep one registration for the life of the module.
+///
 /// # Invariants
 ///
 /// `block` is registered.

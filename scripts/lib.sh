@@ -122,9 +122,10 @@ export OUT RECIPE
 # in_cargo COMMAND...: runs COMMAND in the host tests' workspace. The checkout
 # is writable there, for Cargo.lock.
 in_cargo() {
-	in_root_online --bind "$TOP" /src --chdir /src/tools/testing/host \
+	in_root_online --bind "$TOP" /src \
 		--setenv CARGO_HOME /cache/cargo \
-		--setenv CARGO_TARGET_DIR "$(sandboxed "$OUT")/cargo" -- "$@"
+		--setenv CARGO_TARGET_DIR "$(sandboxed "$OUT")/cargo" -- \
+		env --chdir tools/testing/host "$@"
 }
 
 # kernel_make BUILD ARGUMENT...: runs the kernel's make in a build folder.

@@ -167,7 +167,7 @@ fn icmp_names_the_quoted_connection_if_no_bit_is_wrong() {
             };
             assert_eq!(arrival(&packet[..]), Some(Arrival::Icmp(expected)));
             let header = if tuple.local.is_ipv4() { 20 } else { 40 };
-            *byte.get_mut(&mut packet[header..]) ^= 1 << bit;
+            *byte.get_mut(&mut packet[header..]) ^= 1u8 << bit;
             assert_eq!(arrival(&packet[..]), None);
         },
     );
@@ -185,7 +185,7 @@ fn keys_differ_where_tuples_do() {
     check((tuples(), any::<Index>(), 0..8), |(tuple, byte, bit)| {
         let mut packet = ip(&tuple, 6, 0, None, &tcp(&tuple));
         let fields = if tuple.local.is_ipv4() { 12..24 } else { 8..44 };
-        *byte.get_mut(&mut packet[fields]) ^= 1 << bit;
+        *byte.get_mut(&mut packet[fields]) ^= 1u8 << bit;
         assert_ne!(segment(&packet[..]).unwrap().key(), tuple.key());
     });
 }

@@ -10,10 +10,7 @@ from lib.rdma import free_port, veth_pair
 QPS_INIT, QPS_SQE = 1, 5
 QP_STATE, QP_ACCESS_FLAGS = 1, 8
 
-
-def contract(function):
-    case(each=["siw", "ferrule"], debug=True)(function)
-    case(each=["rxe"], debug=True, long=True)(function)
+contract = case(each=["rxe", "siw", "ferrule"], debug=True)
 
 
 @shared
@@ -138,28 +135,16 @@ def events_wait_in_order_behind_the_request_handler(kind):
 
 
 @contract
-def a_blocked_handler_holds_up_no_other_id(kind):
+def destroy_waits_for_the_handler(kind):
     shell = shell_on(kind)
     _, port = shell.listen()
-    blocked, _ = shell.establish(port, established="block")
-    client, server = shell.establish(port)
-    shell.run(f"destroy {client}")
-    shell.wait(server, "closed")
-    shell.run(f"release {blocked}")
-
-
-@contract
-def destroy_waits_for_the_handler_and_drops_the_rest(kind):
-    shell = shell_on(kind)
-    _, port = shell.listen()
-    client, server = shell.establish(port, established="block")
+    client, server = shell.establish(port, closed="block")
     shell.run(f"disconnect {server}")
+    shell.wait(client, "closed")
     destroying = shell.start(f"destroy_for_reclaim {client}")
     assert_waits(shell, destroying, client)
     shell.run(f"release {client}")
     shell.wait(client, "destroyed")
-    shell.wait(server, "closed")
-    equal(shell.history(client)[-1], "destroyed")
 
 
 @contract
@@ -191,8 +176,9 @@ def a_handler_can_destroy_its_own_id(kind):
     shell = shell_on(kind)
     _, port = shell.listen()
     for action in "destroy", "fail":
-        client, server = shell.establish(port, established=f"block {action}")
-        shell.run(f"release {client}")
+        client = shell.connect(port, established=action)
+        server = shell.request().id
+        shell.run(f"accept {server}")
         shell.wait(server, "closed")
         shell.read()
         equal(shell.events(client), ["established"])

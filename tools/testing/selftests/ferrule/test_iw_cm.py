@@ -221,6 +221,30 @@ def backlog_of_4_recovers_from_64_clients():
 
 
 @case(debug=True)
+def a_blocked_handler_holds_up_only_its_own_id():
+    shell = mock_shell()
+    blocked, other = shell.connect(7, established="block"), shell.connect(7)
+    shell.run(shell.upcall(blocked, REPLY), shell.upcall(blocked, CLOSE))
+    shell.wait(blocked, "established")
+    shell.run(shell.upcall(other, REPLY))
+    shell.wait(other, "established")
+    equal(shell.events(blocked), ["established"])
+    shell.run(f"release {blocked}")
+    shell.wait(blocked, "closed")
+
+
+@case(debug=True)
+def a_handler_that_destroys_its_id_gets_no_queued_event():
+    shell = mock_shell()
+    for action in "destroy", "fail":
+        client = shell.connect(7, established=f"block {action}")
+        shell.run(shell.upcall(client, REPLY), shell.upcall(client, CLOSE), f"release {client}")
+        shell.wait(client, "qp_released")
+        shell.read()
+        equal(shell.events(client), ["established"])
+
+
+@case(debug=True)
 def a_new_connection_does_not_hold_up_its_listener():
     shell = mock_shell()
     listener, _ = shell.listen(request="accept", established="block")

@@ -1,0 +1,251 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""The adapter under floods, without memory, and taken away under load."""
+
+import contextlib
+import itertools
+import socket
+import struct
+from pathlib import Path
+
+from lib.adapter import Wire, host_socket, table, unseen_by_host
+from lib.host import MAIN
+from lib.iwarp import Rig, counted, counter
+from lib.kernel import DEBUG_KERNEL, DEBUGFS, KernelLog, meminfo, set_value, unload
+from lib.ktap import case, equal, main, note, scope, wait_until
+from lib.iwarp_wire import REQUEST_KEY, Frame
+from lib.rdma import free_port, rping, rping_server, veth_pair
+
+MAX_BACKLOG = 1024
+MAX_TIME_WAIT = 4096
+
+
+@case(small=True, long=True)
+def ten_times_the_cap_in_syns():
+    rig = Rig(nodes=veth_pair(None, "ferrule"))
+    port = rig.listen(backlog=100_000)
+    equal(table(rig.node, "listeners")[0]["backlog"], str(MAX_BACKLOG), "backlog")
+    session, wire, log = (
+        rig.establish("responder", port=port),
+        Wire(rig.plain, rig.node),
+        KernelLog(),
+    )
+    # The SYN-ACKs go to a host that ignores them, so the handshakes stay half open.
+    rig.node.host.ip(f"route add 10.9.0.0/16 via {rig.plain.ip4}")
+    slab = meminfo("SUnreclaim")
+    with unseen_by_host(rig.node):
+        for number in range(10 * MAX_BACKLOG):
+            wire.source = bytes([10, 9, number // 250, number % 250 + 1])
+            wire.send(wire.ip(6, wire.syn(port)))
+            if number % MAX_BACKLOG == 0:
+                session.check_traffic()
+        grown = meminfo("SUnreclaim") - slab
+        note(f"slab grew by {grown} KiB")
+        assert grown < 2048
+        wait_until(lambda: counter(rig.node, "tcp_syn_cookies") >= 8 * MAX_BACKLOG, "SYN cookies")
+        equal([len(table(rig.node, name)) for name in ("connections", "l2t")], [1, 1])
+        with counted(rig.node, "tcp_syn_cookies"):
+            rig.establish("responder", port=port).check_traffic()
+    assert len(log.text.splitlines()) < 5, log.text
+
+
+@case(small=True, long=True, timeout=900)
+def time_wait_is_capped():
+    client, server = veth_pair("ferrule", "ferrule")
+    for _ in range(2 * MAX_TIME_WAIT // 1024):
+        with scope():
+            port = free_port()
+            ends = [server.host.spawn(f"connect_rate -s {server.ip4} {port} 1024")]
+            wait_until(lambda: table(server, "listeners"), "the listener")
+            ends.append(client.host.spawn(f"connect_rate -c {server.ip4} {port} 1024"))
+            for end in ends:
+                end.wait_for("established", 300)
+            for end in reversed(ends):
+                end.send("\n")
+                end.wait()
+                wait_until(lambda: not table(client, "connections"), "the close")
+        assert sum(int(row["users"]) for row in table(client, "ports")) <= MAX_TIME_WAIT
+    assert counter(client, "time_wait_evictions") > 0
+    assert counter(client, "tcp_time_wait_overflows") > 0
+    rping(client, server)
+
+
+def delete_link(node, _programs):
+    node.host.run(f"rdma link delete {node.device}")
+
+
+def delete_port(node, _programs):
+    node.host.ip("link delete eth0")
+
+
+def kill_program(node, programs):
+    programs[0].kill()
+    wait_until(lambda: not table(node, "connections") + table(node, "l2t"), "empty tables", 90)
+    delete_link(node, programs)
+
+
+def delete_namespace(node, programs):
+    programs[0].kill()
+    node.host.delete()
+
+
+def unload_modules(_node, programs):
+    for program in programs:
+        program.kill()
+    unload("ferrule")
+
+
+def traffic(client, server):
+    listener, port = rping_server(server, options="-S 60000")
+    pinger = client.host.spawn(f"rping -c -a {server.ip4} -p {port} -V -S 60000")
+    wait_until(lambda: counter(server, "cpl_rx_data") > 20, "traffic")
+    return listener, pinger
+
+
+def connects(client, server):
+    port = free_port()
+    listener = server.host.spawn(f"connect_rate -s {server.ip4} {port} 5000")
+    wait_until(lambda: table(server, "listeners"), "the listener")
+    caller = client.host.spawn(f"connect_rate -c {server.ip4} {port} 5000")
+    wait_until(lambda: counter(server, "cpl_pass_accept_req") > 20, "connects")
+    return listener, caller
+
+
+TEARDOWNS = [kill_program, delete_link, delete_port, delete_namespace, unload_modules]
+
+
+def tear_down(load, teardown):
+    client, server = veth_pair("ferrule", "ferrule")
+    teardown(server, load(client, server))
+    wait_until(lambda: not (DEBUGFS / "ferrule" / server.device).exists(), "the adapter's end")
+    if teardown is delete_link:
+        wait_until(lambda: not table(client, "connections"), "the peer to hear of it")
+    if teardown is delete_namespace:
+        wait_until(lambda: "eth0" not in client.host.run("ip link"), "the namespace's end")
+        # The device's clean-up runs there.
+        MAIN.run(f"ip netns add {server.host.name}")
+
+
+@case(debug=True)
+def port_is_deleted_under_traffic():
+    tear_down(traffic, delete_port)
+
+
+@case(each=itertools.product([traffic, connects], TEARDOWNS), long=True)
+def once(load, teardown):
+    tear_down(load, teardown)
+
+
+@case(each=itertools.product([traffic, connects], TEARDOWNS), long=True, timeout=3600)
+def a_hundred_times(load, teardown):
+    for _ in range(100):
+        with scope():
+            tear_down(load, teardown)
+
+
+def each_allocation_fails(tasks, attempt):
+    """Makes attempt() with the tasks' first allocation failing, then their second, and so on."""
+    for name in "verbose", "ignore-gfp-wait":
+        set_value(DEBUGFS / "failslab" / name, 0)
+    for nth in itertools.count(1):
+        controls = [Path(task, "fail-nth") for task in tasks()]
+
+        @contextlib.contextmanager
+        def failing(controls=controls, nth=nth):
+            with contextlib.ExitStack() as stack:
+                files = [stack.enter_context(path.open("r+b", buffering=0)) for path in controls]
+                for file in files:
+                    file.write(b"%d" % nth)
+                try:
+                    yield
+                finally:
+                    for file in files:
+                        left.append(int(file.read(20)))
+                        file.write(b"0")
+
+        left = []
+        with scope():
+            attempt(failing)
+        if all(left):
+            note(f"{nth - 1} allocations")
+            assert nth > 3
+            return
+
+
+def check_nothing_is_left(rig):
+    rig.app.clear()
+    names = "listeners", "connections", "l2t", "ports"
+    wait_until(lambda: not any(table(rig.node, name) for name in names), "empty tables")
+
+
+def link_add(rig):
+    def attribute(kind, text):
+        value = text.encode() + b"\0"
+        return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
+
+    netlink_rdma, newlink, name, link_type, netdev = 20, 5 << 10 | 3, 2, 65, 51
+    body = attribute(name, "starved") + attribute(link_type, "ferrule") + attribute(netdev, "eth0")
+    request = struct.pack("IHHII", 16 + len(body), newlink, 1, 0, 0) + body
+
+    def attempt(failing):
+        channel = host_socket(rig.plain.host, socket.AF_NETLINK, socket.SOCK_RAW, netlink_rdma)
+        with failing(), contextlib.suppress(OSError):
+            channel.send(request)
+        if Path("/sys/class/infiniband/starved").exists():
+            rig.plain.host.run("rdma link delete starved")
+        wait_until(lambda: not (DEBUGFS / "ferrule/starved").exists(), "the adapter's end")
+
+    each_allocation_fails(lambda: ["/proc/thread-self"], attempt)
+    rping(rig.plain.attach("ferrule"), rig.node)
+
+
+def listen(rig):
+    def attempt(failing):
+        id = rig.app.new_id()
+        with failing(), contextlib.suppress(OSError):
+            rig.app.call("listen", id, "::", free_port(), 8)
+        check_nothing_is_left(rig)
+
+    each_allocation_fails(lambda: [f"/proc/{rig.app.process.pid}"], attempt)
+
+
+def connect(rig):
+    def attempt(failing):
+        qp = rig.app.qp(rig.app.resolve(rig.plain.ip4, free_port()))
+        with failing(), contextlib.suppress(OSError):
+            qp.connect()
+        check_nothing_is_left(rig)
+
+    each_allocation_fails(lambda: [f"/proc/{rig.app.process.pid}"], attempt)
+
+
+def accept(rig):
+    def workers():
+        names = Path("/proc").glob("[0-9]*/comm")
+        return [name.parent for name in names if name.read_text().startswith("kworker/u")]
+
+    def attempt(failing):
+        port = rig.listen()
+        with failing(), contextlib.suppress(OSError):
+            peer = rig.dial(port)
+            peer.put(Frame().pack(REQUEST_KEY))
+            wait_until(
+                lambda: not peer.is_silent(0.01) or rig.app.cm_event(10), "a reset or a request"
+            )
+        rig.app.clear()
+        peer.reset()
+        check_nothing_is_left(rig)
+
+    each_allocation_fails(workers, attempt)
+
+
+if DEBUG_KERNEL:
+
+    @case(each=[link_add, listen, connect, accept], long=True, timeout=3600)
+    def allocations_fail_in(operation):
+        rig = Rig(nodes=veth_pair(None, "ferrule"))
+        operation(rig)
+        rig.establish("responder").check_traffic()
+
+
+main()

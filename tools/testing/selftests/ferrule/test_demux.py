@@ -1,0 +1,297 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""The corners of the demux: what the engine must get, and what it must leave to the host."""
+
+import errno
+import re
+import socket
+import struct
+from dataclasses import replace
+
+from lib.adapter import (
+    ACK,
+    SYN,
+    Wire,
+    check_flows,
+    host_socket,
+    refused,
+    table,
+    tcp_flow,
+    tcp_listener,
+    unseen_by_host,
+)
+from lib.host import Namespace
+from lib.iwarp import Rig, connect_apps, counted, counter, start_app
+from lib.iwarp_peer import Peer
+from lib.iwarp_wire import REQUEST_KEY, Frame, Op
+from lib.ktap import case, defer, equal, main, wait_until
+from lib.rdma import Node, free_port, veth_pair
+from lib.verbs import Cm, Wr
+
+
+def own_rig():
+    return Rig(nodes=veth_pair(None, "ferrule"))
+
+
+def second_link(rig):
+    """Joins the two namespaces again, as 10.1.0.1 and 10.1.0.2. Returns the two Nodes."""
+    rig.plain.host.ip(f"link add eth1 type veth peer eth1 netns {rig.node.host.name}")
+    nodes = [
+        Node(rig.plain.host, "eth1", "10.1.0.1", ""),
+        Node(rig.node.host, "eth1", "10.1.0.2", ""),
+    ]
+    for node in nodes:
+        node.host.ip(f"address add {node.ip4}/24 dev eth1", "link set eth1 up")
+    return nodes
+
+
+@case(each=[(family, order) for family in (4, 6) for order in ("forward", "reversed")], debug=True)
+def fragments_reach_the_engine(family, order):
+    rig, port = Rig(), free_port()
+    rig.app.listen(rig.node.address(family), port)
+    wire = Wire(rig.plain, rig.node, family)
+    syn = wire.syn(port)
+    with unseen_by_host(rig.node), counted(rig.node, "demux_backstop"):
+        with counted(rig.node, "demux_fragment_copies" if family == 6 else "tx_by_host_route"):
+            wire.send(*wire.fragments(syn)[:: 1 if order == "forward" else -1])
+            equal(wire.answer_to(syn), SYN | ACK, "flags")
+
+
+@case(each=[4, 6])
+def fragments_of_the_hosts_segments_reach_the_host(family):
+    rig = Rig()
+    listener = tcp_listener(rig.node.host, rig.node.address(family))
+    wire = Wire(rig.plain, rig.node, family)
+    syn = wire.syn(listener.getsockname()[1])
+    wire.send(*wire.fragments(syn))
+    equal(wire.answer_to(syn), SYN | ACK, "flags")
+
+
+@case()
+def ipv6_extension_header_hides_nothing():
+    rig, port = Rig(), free_port()
+    rig.app.listen(rig.node.ip6, port)
+    wire = Wire(rig.plain, rig.node, 6)
+    syn, padding = wire.syn(port), bytes([socket.IPPROTO_TCP, 0, 1, 4, 0, 0, 0, 0])
+    with unseen_by_host(rig.node):
+        wire.send(wire.ip(socket.IPPROTO_DSTOPTS, padding + syn))
+        equal(wire.answer_to(syn), SYN | ACK, "flags")
+
+
+@case()
+def segments_may_arrive_on_another_interface():
+    rig = own_rig()
+    second_link(rig)
+    rig.plain.host.ip(f"route add {rig.node.ip4} via 10.1.0.2 src {rig.plain.ip4}")
+    with unseen_by_host(rig.node), counted(rig.node, "demux_backstop"):
+        for role in "initiator", "responder":
+            rig.establish(role).check_traffic()
+    equal(counter(rig.node, "demux_ingress"), 0, "segments by the port")
+
+
+@case(each=["macvlan", "vlan"])
+@case(each=["forwarded"], long=True)
+def wildcard_listener_leaves_alone_what_is(kind):
+    rig, inner, port = Rig(), Namespace("inner"), free_port()
+    outer, address = rig.node.host, "10.2.0.2"
+    if kind == "forwarded":
+        outer.ip(
+            f"link add inward up type veth peer eth0 netns {inner.name}",
+            "address add 10.2.0.1/24 dev inward",
+        )
+        outer.run("echo 1 > /proc/sys/net/ipv4/ip_forward")
+        rig.plain.host.ip(f"route add {address} via {rig.node.ip4}")
+        defer(rig.plain.host.ip, f"route delete {address}")
+    elif kind == "macvlan":
+        address = "10.0.0.3"
+        outer.ip("link add child link eth0 type macvlan", f"link set child netns {inner.name}")
+    else:
+        # The same address as the port's, in another namespace.
+        address, caller = rig.node.ip4, Namespace("caller")
+        for host, other in (outer, inner), (rig.plain.host, caller):
+            host.ip("link add child link eth0 type vlan id 9", f"link set child netns {other.name}")
+        caller.ip(f"address add {rig.plain.ip4}/24 dev child", "link set child up")
+    netdev = "eth0" if kind == "forwarded" else "child"
+    inner.ip(f"address add {address}/24 dev {netdev}", f"link set {netdev} up")
+    if kind == "forwarded":
+        inner.ip("route add default via 10.2.0.1")
+
+    rig.app.listen("0.0.0.0", port)
+    accepted = counter(rig.node, "cpl_pass_accept_req")
+    listener = tcp_listener(inner, "0.0.0.0", port)
+    with counted(rig.node, "demux_ingress" if kind == "macvlan" else "demux_left_to_host"):
+        check_flows(*tcp_flow(caller if kind == "vlan" else rig.plain.host, listener, address))
+        rig.establish("responder", port=port).check_traffic()
+    equal(counter(rig.node, "cpl_pass_accept_req"), accepted + 1, "offloaded connections")
+
+
+@case(long=True)
+def two_adapters_share_a_wildcard_listen():
+    rig, port = own_rig(), free_port()
+    plain, node = second_link(rig)
+    other = Rig(nodes=(plain, node.attach("ferrule")))
+    rig.app.listen("0.0.0.0", port)
+    with unseen_by_host(node):
+        for end in rig, other:
+            with counted(end.node, "cpl_pass_establish"):
+                end.dial(port).put(Frame().pack(REQUEST_KEY))
+                rig.app.expect(Cm.CONNECT_REQUEST)
+
+
+@case(debug=True)
+def one_host_connects_to_itself():
+    rig = Rig()
+    with unseen_by_host(rig.node), counted(rig.node, "tx_reflected"):
+        near, far = connect_apps(rig.app, start_app(rig.node), rig.node.ip4)
+        source, target = near.app.region(b"reflected" * 9999), far.app.region(9 * 9999)
+        far.post_recv(target.sge())
+        near.post(Wr.SEND, source.sge())
+        far.recv_cq.next()
+    equal(target.read(), source.read(), "data")
+
+
+@case()
+def local_tcp_client_reaches_an_offloaded_listener():
+    rig = own_rig()
+    rig.plain = replace(rig.node)
+    rig.establish("responder").check_traffic()
+
+
+@case()
+def link_local_addresses_work():
+    rig, port = Rig(), free_port()
+    address = re.search(r"fe80::\S+(?=/)", rig.node.host.run("ip address show eth0"))[0]
+    rig.app.listen("::", port)
+    caller = host_socket(rig.plain.host, socket.AF_INET6)
+    with unseen_by_host(rig.node), rig.plain.host.entered():
+        caller.connect((address, port, 0, socket.if_nametoindex("eth0")))
+        peer = Peer(caller)
+        peer.put(Frame().pack(REQUEST_KEY))
+        rig.app.qp(rig.app.expect(Cm.CONNECT_REQUEST).id).accept()
+        assert not peer.read_reply().reject
+
+
+@case(debug=True)
+def port_that_changes_namespace_loses_its_adapter():
+    rig, home = own_rig(), Namespace("home")
+    port = rig.listen()
+    rig.establish("responder", port=port)
+    rig.node.host.ip(f"link set eth0 netns {home.name}")
+    tcp_listener(rig.node.host, "0.0.0.0", port)
+    home.ip(f"address add {rig.node.ip4}/24 dev eth0", "link set eth0 up")
+    check_flows(*tcp_flow(rig.plain.host, tcp_listener(home, "0.0.0.0", port), rig.node.ip4))
+    rig.app.process.kill()
+    wait_until(lambda: f"{rig.node.device}/" not in home.run("rdma link"), "the adapter's end")
+    moved = Rig(nodes=(rig.plain, replace(rig.node, host=home).attach("ferrule")))
+    moved.establish("initiator").check_traffic()
+
+
+def leave_in_time_wait(rig, port):
+    """Closes a listener and its one connection, first. Returns the peer's address."""
+    rig.app.listen(rig.node.ip4, port)
+    session = rig.establish("responder", port=port)
+    caller = session.peer.socket.getsockname()
+    with counted(rig.node, "cpl_close_con_rpl"):
+        session.qp.disconnect()
+        session.peer.wait_closed()
+        session.peer.close()
+    rig.app.clear()
+    return caller
+
+
+@case(each=["10.0.0.2", "0.0.0.0"])
+def server_restarts_during_time_wait(address):
+    rig, port = Rig(), free_port()
+    with unseen_by_host(rig.node):
+        caller = leave_in_time_wait(rig, port)
+        assert {"local": f"{rig.node.ip4}:{port}", "users": "1"} in table(rig.node, "ports")
+        with refused(errno.ECONNREFUSED):
+            rig.dial(port)
+        rig.app.listen(address, port)
+        # The very tuple that is in TIME-WAIT.
+        again = rig.socket()
+        again.bind(caller)
+        again.connect((rig.node.ip4, port))
+        Peer(again).put(Frame().pack(REQUEST_KEY))
+        rig.app.expect(Cm.CONNECT_REQUEST)
+
+
+@case(long=True)
+def port_goes_back_to_the_host_after_time_wait():
+    rig, port = own_rig(), free_port()
+    leave_in_time_wait(rig, port)
+    with refused():
+        tcp_listener(rig.node.host, rig.node.ip4, port, socket.SO_REUSEADDR)
+    wait_until(lambda: not table(rig.node, "ports"), "the end of TIME-WAIT", 90)
+    tcp_listener(rig.node.host, rig.node.ip4, port)
+
+
+@case(long=True)
+def automatic_ports_avoid_the_hosts():
+    rig = own_rig()
+    rig.node.host.run("echo 40000 40127 > /proc/sys/net/ipv4/ip_local_port_range")
+    taken = [tcp_listener(rig.node.host, "0.0.0.0", port) for port in range(40000, 40124)]
+    with counted(rig.node, "port_conflicts"):
+        sessions = [rig.establish("initiator") for _ in range(4)]
+    for session in sessions:
+        assert session.peer.socket.getpeername()[1] >= 40124
+        session.check_traffic()
+    check_flows(*tcp_flow(rig.plain.host, taken[0], rig.node.ip4))
+
+
+@case()
+def icmp_lowers_the_mss_only_if_it_quotes_a_segment_in_flight():
+    rig = own_rig()
+    session, wire = rig.establish("responder"), Wire(rig.plain, rig.node)
+    session.check_traffic()
+    packet, _ = wire.next_segment()
+
+    def mss():
+        return table(rig.node, "connections")[0]["mss"]
+
+    with counted(rig.node, "demux_icmp_ignored"):
+        wire.send(wire.too_big(packet, 1000))
+    equal(mss(), "1448", "MSS after a stale message")
+
+    wire = Wire(rig.plain, rig.node)
+    session.qp.post(Wr.SEND, rig.app.region(b"x").sge())
+    while len((packet := wire.next_segment()[0])) <= 52:
+        pass
+    following = (int.from_bytes(packet[24:28]) + len(packet) - 52) % 2**32
+    with counted(rig.node, "demux_icmp"), counted(rig.node, "path_updates"):
+        wire.send(wire.too_big(packet[:24] + struct.pack("!I", following), 1000))
+    wait_until(lambda: mss() == "948", "the smaller MSS")
+    session.peer.receive(Op.SEND)
+    session.qp.send_cq.next()
+    session.peer.largest_ulpdu = 0
+    session.check_traffic(20000)
+    session.peer.largest_ulpdu = 0
+    session.check_traffic(20000)
+    assert session.peer.largest_ulpdu < 948
+
+
+@case(long=True)
+def rewritten_l2t_entry_retransmits_at_once():
+    rig = own_rig()
+    session = rig.establish("responder")
+    session.check_traffic()
+    mac = re.search(r"ether (\S+)", rig.plain.host.run("ip link show eth0"))[1]
+
+    def point_at(address):
+        rig.node.host.ip(f"neighbour replace {rig.plain.ip4} dev eth0 lladdr {address}")
+        wait_until(lambda: address in table(rig.node, "l2t")[0]["next_hop"], "the rewrite")
+
+    def retransmits():
+        return int(table(rig.node, "connections")[0]["retransmits"])
+
+    point_at("02:00:00:00:00:01")
+    session.qp.post(Wr.SEND, rig.app.region(b"late").sge())
+    # Each time-out doubles the pause, so after these the next one is over six seconds away.
+    before = retransmits()
+    wait_until(lambda: retransmits() >= before + 6, "TCP to back off", 60)
+    point_at(mac)
+    assert not session.peer.is_silent(3), "the retransmission waited for TCP's timer"
+    equal(session.peer.receive(Op.SEND).payload, b"late")
+
+
+main()

@@ -421,6 +421,15 @@ const CONNECTION: Setting = Setting {
 };
 
 #[test]
+fn connection_without_retries() {
+    explore(Setting {
+        retries: 0,
+        ..CONNECTION
+    });
+}
+
+#[test]
+#[ignore = "takes minutes"]
 fn connection() {
     explore(CONNECTION);
 }

@@ -5,7 +5,7 @@
 import struct
 from pathlib import Path
 
-from lib.cm_peer import expect_no_ids, has_fields
+from lib.cm_peer import expect_no_ids, has_fields, live_ids
 from lib.host import MAIN
 from lib.ib_cm_wire import MAD_HEADER, Kind, Reason
 from lib.kernel import KernelLog, is_loaded, is_ours, unload
@@ -21,11 +21,12 @@ def load(*modules):
     defer(unload, *modules)
 
 
-@case(debug=True)
+@case(long=True)
 def ipoib_accepts_a_connected_mode_peer():
     load("ib_ipoib")
     port = MockPort()
     MAIN.ip("link set ib0 type ipoib mode connected", "link set ib0 up")
+    ids = live_ids()
     datagram_qpn = int(Path("/sys/class/net/ib0/address").read_text()[3:11].replace(":", ""), 16)
     request = port.send(port.request(1 << 60 | datagram_qpn, struct.pack(">II", 0x48, 65524)))
     reply = port.expect(Kind.REP, remote_id=request.local_id)
@@ -33,6 +34,7 @@ def ipoib_accepts_a_connected_mode_peer():
     port.send(port.answer(reply, Kind.RTU))
     port.send(port.answer(reply, Kind.DREQ, remote_qpn=reply.qpn))
     port.expect(Kind.DREP, local_id=reply.local_id)
+    wait_until(lambda: live_ids() <= ids, "IPoIB to reap the connection")
 
 
 def answer_path_query(port):

@@ -326,31 +326,19 @@ static int mock_modify_qp(struct ib_qp *ibqp, struct ib_qp_attr *attr, int mask,
 			  struct ib_udata *udata)
 {
 	struct mock_qp *qp = to_mock(qp, ibqp);
-	struct ib_event drained = {
-		.device = ibqp->device,
-		.element.qp = ibqp,
-		.event = IB_EVENT_QP_LAST_WQE_REACHED,
-	};
 
 	if (!(mask & IB_QP_STATE))
 		return 0;
 
-	scoped_guard(spinlock_irqsave, &to_mock(dev, ibqp->device)->lock) {
-		if (!ib_modify_qp_is_ok(qp->state, attr->qp_state,
-					ibqp->qp_type, mask))
-			return -EINVAL;
+	guard(spinlock_irqsave)(&to_mock(dev, ibqp->device)->lock);
+	if (!ib_modify_qp_is_ok(qp->state, attr->qp_state, ibqp->qp_type, mask))
+		return -EINVAL;
 
-		qp->state = attr->qp_state;
-		if (qp->state == IB_QPS_RESET)
-			mock_discard(&qp->receives, ibqp);
-		else if (qp->state == IB_QPS_ERR)
-			mock_flush_receives(qp);
-	}
-
-	/* IPoIB waits for this before it frees a connected-mode QP. */
-	if (attr->qp_state == IB_QPS_ERR && ibqp->qp_type == IB_QPT_RC &&
-	    ibqp->event_handler)
-		ibqp->event_handler(&drained, ibqp->qp_context);
+	qp->state = attr->qp_state;
+	if (qp->state == IB_QPS_RESET)
+		mock_discard(&qp->receives, ibqp);
+	else if (qp->state == IB_QPS_ERR)
+		mock_flush_receives(qp);
 	return 0;
 }
 

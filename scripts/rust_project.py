@@ -46,7 +46,8 @@ def main(build: str, checkout: str, cache: str, root: str) -> None:
     add_crates(project["crates"], Path(build))
     places = {"/src": checkout, "/cache": cache, "/usr": f"{root}/usr"}
     text = json.dumps(project, indent=1)
-    print(re.sub(r'"(/src|/cache|/usr)\b', lambda old: json.dumps(places[old[1]])[:-1], text))
+    inside = re.compile(r'"(/src|/cache|/usr)\b')
+    print(inside.sub(lambda old: json.dumps(places[old[1]])[:-1], text))
 
 
 if __name__ == "__main__":

@@ -5,8 +5,7 @@
 
 readonly KERNEL_FAULT=125
 readonly FAULTS='WARNING:|BUG:|Oops|Kernel panic|Call Trace:|INFO: task .* blocked|detected stalls|waiting for .* to become free'
-# shellcheck disable=SC2034
-readonly KERNEL_ARGUMENTS='console=ttyS0 loglevel=5 panic=-1 oops=panic panic_on_warn=1 no_timer_check log_buf_len=1M tsc=reliable kunit.enable=1 kunit.autorun=0'
+KERNEL_ARGUMENTS='console=ttyS0 loglevel=5 panic=-1 oops=panic panic_on_warn=1 no_timer_check log_buf_len=1M tsc=reliable kunit.enable=1 kunit.autorun=0'
 
 # Sets RUN to a scratch folder in the cache, which is removed at exit, when the
 # jobs listed in HELPERS are ended too.
@@ -38,6 +37,13 @@ choose_accelerator() {
 	# Five-level paging only slows the emulator down.
 	[[ $ACCELERATOR == kvm ]] || cpu=max,la57=off
 	QEMU+=(-accel "$ACCELERATOR" -cpu "$cpu")
+
+	# An emulated guest cannot measure its counter, and would be left with jiffies.
+	if [[ ! -f $verdict.khz ]]; then
+		in_root -- sh -c 'cc -o /tmp/khz scripts/guest/tsc_khz.c && /tmp/khz' >"$RUN/khz"
+		mv "$RUN/khz" "$verdict.khz"
+	fi
+	KERNEL_ARGUMENTS+=" tsc_early_khz=$(<"$verdict.khz")"
 }
 
 # check_kernel_log LOG: exits if a guest's kernel complained.

@@ -42,7 +42,8 @@ impl World {
 
     fn successors(&self) -> Vec<Self> {
         let transport = self.facts.transport;
-        let events: [(bool, fn(&mut Self)); 7] = [
+        type Event<T> = (bool, fn(&mut T));
+        let events: [Event<Self>; 7] = [
             (transport == Transport::Connecting, |w| {
                 w.facts.transport = Transport::Open
             }),

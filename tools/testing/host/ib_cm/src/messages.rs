@@ -32,7 +32,10 @@ fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value)) {
         ..ProptestConfig::default()
     };
     TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha))
-        .run(&strategy, |value| Ok(test(value)))
+        .run(&strategy, |value| {
+            test(value);
+            Ok(())
+        })
         .unwrap();
 }
 

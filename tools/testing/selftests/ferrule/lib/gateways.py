@@ -119,9 +119,12 @@ class Site:
         self._taps = (f"tap{n}" for n in itertools.count())
         self.client = self.add_host("client", "near", 1)
         self._used = {4: 0, 6: 0}
-        self.neighbour = self.add_host("neighbour", "near", 2) if "neighbour" in peers else None
-        self.bonded = self._add_bonded() if "bonded" in peers else None
-        self.remote = self._add_remote() if "remote" in peers else None
+        if "neighbour" in peers:
+            self.neighbour = self.add_host("neighbour", "near", 2)
+        if "bonded" in peers:
+            self.bonded = self._add_bonded()
+        if "remote" in peers:
+            self.remote = self._add_remote()
 
     def _plug(self, host, netdev, lan):
         tap, mac = next(self._taps), new_mac()
@@ -195,7 +198,7 @@ class Site:
 
     def next_hop(self, peer, family=4):
         """The station to which the client must send frames for peer."""
-        return self.gateway(family) if peer is self.remote else peer
+        return self.gateway(family) if peer is getattr(self, "remote", None) else peer
 
     def via(self, family):
         return f"via {self.gateway(family).address(family)} dev eth0"

@@ -171,7 +171,27 @@ def link_local_addresses_work():
         assert not peer.read_reply().reject
 
 
-@case()
+@case(long=True)
+def bond_is_a_port_and_its_new_slave_is_none():
+    rig = own_rig()
+    session, slave = rig.establish("responder"), rig.node.device
+    rig.node.host.ip(
+        "link add bond0 type bond mode active-backup",
+        "address flush dev eth0",
+        "link set eth0 down",
+        "link set eth0 master bond0",
+        f"address add {rig.node.ip4}/24 dev bond0",
+        "link set bond0 up",
+    )
+    rig.app.process.kill()
+    session.peer.close()
+    wait_until(lambda: f"{slave}/" not in rig.node.host.run("rdma link"), "the adapter's end")
+    bonded = Rig(nodes=(rig.plain, replace(rig.node, netdev="bond0").attach("ferrule")))
+    with unseen_by_host(rig.node):
+        bonded.establish("responder").check_traffic()
+
+
+@case(debug=True)
 def port_that_changes_namespace_loses_its_adapter():
     rig, home = own_rig(), Namespace("home")
     port = rig.listen()

@@ -161,9 +161,9 @@ bool rust_helper_netdev_is_registered(const struct net_device *dev)
 	return dev->reg_state == NETREG_REGISTERED;
 }
 
-bool rust_helper_netif_is_lag_port(const struct net_device *dev)
+bool rust_helper_netif_is_lag_master(const struct net_device *dev)
 {
-	return netif_is_lag_port(dev);
+	return netif_is_lag_master(dev);
 }
 
 bool rust_helper_netif_is_any_bridge_port(const struct net_device *dev)

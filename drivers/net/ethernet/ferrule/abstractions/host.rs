@@ -44,9 +44,14 @@ pub(crate) fn is_loopback(device: &NetDevice) -> bool {
 }
 
 /// Returns whether a device is in a bond or a team.
+///
+/// It asks the master, because a bond flags its slave only after it has announced the link.
 pub(crate) fn is_bond_slave(device: &NetDevice) -> bool {
-    // SAFETY: The device is valid.
-    unsafe { bindings::netif_is_lag_port(device.as_raw()) }
+    let rcu = rcu::read_lock();
+    // SAFETY: The upper device is valid.
+    let is_bond = |upper: &NetDevice| unsafe { bindings::netif_is_lag_master(upper.as_raw()) };
+    let mut uppers = uppers(device, &rcu);
+    uppers.any(is_bond)
 }
 
 /// Returns whether a device is in a bridge or an Open vSwitch.

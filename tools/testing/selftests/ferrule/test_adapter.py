@@ -56,7 +56,7 @@ def port_is_refused(netdev):
     assert "unfit" not in host.run("rdma link")
 
 
-@case()
+@case(debug=True)
 def host_tcp_flows_beside_rdma_and_sees_none_of_it():
     rig = Rig()
     flow = tcp_flow(rig.plain.host, tcp_listener(rig.node.host, rig.node.ip4), rig.node.ip4)
@@ -137,7 +137,7 @@ def payload_shaped_like_a_cpl_is_only_payload():
     session.check_traffic()
 
 
-@case()
+@case(debug=True)
 def first_payload_that_is_not_mpa_ends_only_that_connection():
     rig = Rig()
     port = rig.listen()
@@ -243,7 +243,7 @@ PASSIVE = """PASS_OPEN_REQ PASS_OPEN_RPL L2T_WRITE_REQ L2T_WRITE_RPL PASS_ACCEPT
 BOTH = "TX_DATA RX_DATA CLOSE_CON_REQ PEER_CLOSE CLOSE_CON_RPL TID_RELEASE"
 
 
-@case()
+@case(debug=True)
 def trace_counters_and_tables_show_a_connection():
     client, server = nodes = veth_pair("ferrule", "ferrule")
     apps, trace = [start_app(node) for node in nodes], Trace("ferrule")

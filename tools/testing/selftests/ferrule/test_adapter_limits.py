@@ -126,7 +126,7 @@ def tear_down(load, teardown):
         MAIN.run(f"ip netns add {server.host.name}")
 
 
-@case()
+@case(debug=True)
 def port_is_deleted_under_traffic():
     tear_down(traffic, delete_port)
 

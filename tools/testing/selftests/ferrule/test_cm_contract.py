@@ -10,7 +10,7 @@ from lib.rdma import free_port, veth_pair
 QPS_INIT, QPS_SQE = 1, 5
 QP_STATE, QP_ACCESS_FLAGS = 1, 8
 
-contract = case(each=["rxe", "siw", "ferrule"])
+contract = case(each=["rxe", "siw", "ferrule"], debug=True)
 
 
 @shared

@@ -45,7 +45,7 @@ def second_link(rig):
     return nodes
 
 
-@case(each=[(family, order) for family in (4, 6) for order in ("forward", "reversed")])
+@case(each=[(family, order) for family in (4, 6) for order in ("forward", "reversed")], debug=True)
 def fragments_reach_the_engine(family, order):
     rig, port = Rig(), free_port()
     rig.app.listen(rig.node.address(family), port)
@@ -138,7 +138,7 @@ def two_adapters_share_a_wildcard_listen():
                 rig.app.expect(Cm.CONNECT_REQUEST)
 
 
-@case()
+@case(debug=True)
 def one_host_connects_to_itself():
     rig = Rig()
     with unseen_by_host(rig.node), counted(rig.node, "tx_reflected"):

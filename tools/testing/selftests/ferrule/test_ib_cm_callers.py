@@ -133,7 +133,7 @@ def roce_v2_consistent_request_is_delivered(message, family):
     equal(refused("source"), before)
 
 
-@case(each=itertools.product(SPACES, FAMILIES))
+@case(each=itertools.product(SPACES, FAMILIES), debug=True)
 def roce_v2_false_address_is_refused(message, family):
     peer, listener = roce(family, message)
     log = KernelLog()
@@ -143,7 +143,7 @@ def roce_v2_false_address_is_refused(message, family):
     assert "is another host's" in log.text, log.text
 
 
-@case(each=itertools.product(["gid", "gid_and_address"], FAMILIES))
+@case(each=itertools.product(["gid", "gid_and_address"], FAMILIES), debug=True)
 def roce_v2_false_path_is_dropped(false, family):
     peer, listener = roce(family)
     claimed = peer.address if false == "gid" else OTHER_HOST[family]
@@ -332,7 +332,7 @@ def ingress_netdev(message, name):
     equal([listener.pending() for listener in listeners.values()], [[], [], []])
 
 
-@case()
+@case(debug=True)
 def shared_listen_outlives_one_of_its_users():
     port, hosts, number = fabric().port, fabric().hosts, free_port()
     first, second = (listen(hosts[name], port=number) for name in ("first", "second"))
@@ -344,7 +344,7 @@ def shared_listen_outlives_one_of_its_users():
     port.expect(Kind.REJ, reason=Reason.INVALID_SERVICE_ID)
 
 
-@case(each=FAMILIES)
+@case(each=FAMILIES, debug=True)
 def infiniband_address_must_not_contradict_the_neighbour_table(family):
     port, host = fabric().port, fabric().hosts["first"]
     honest, server = ("10.0.0.5", "10.0.0.2") if family == 4 else ("fd00::5", "fd00::2")

@@ -124,7 +124,7 @@ def connects_time_out_together():
     equal([client.pending() for client in clients], [[]] * len(clients))
 
 
-@case(each=[200])
+@case(each=[200], debug=True)
 @case(each=[1000], long=True)
 def exit_does_not_wait_for_a_dead_peer(count):
     """The last messages are still in the send queue when their ids go."""
@@ -146,7 +146,7 @@ def exit_does_not_wait_for_a_dead_peer(count):
     expect_no_ids()
 
 
-@case()
+@case(debug=True)
 def destroy_races_with_a_time_out():
     port = MockPort()
     listener, timed_out = port.listen(), ib_cm_counter("timed_out")

@@ -129,12 +129,12 @@ def outcomes():
         return {row: pool.submit(connect_and_disconnect, wire, free_port(), *row) for row in MATRIX}
 
 
-@case(each=MATRIX)
+@case(each=MATRIX, debug=True)
 def survives(*row):
     outcomes()[row].result()
 
 
-@case()
+@case(debug=True)
 def nothing_is_left():
     outcomes()
     expect_no_ids()

@@ -48,7 +48,7 @@ TO_RTS = Mask.STATE | Mask.SQ_PSN
 REQUESTER = Mask.TIMEOUT | Mask.RETRY_CNT | Mask.RNR_RETRY | Mask.MAX_RD_ATOMIC
 
 
-@case()
+@case(debug=True)
 def passive_lid_path():
     port = MockPort()
     reply, server = port.accepted(header=dict(pkey=SECOND_PKEY, sl=2), pkey=SECOND_PKEY, sl=2)
@@ -71,7 +71,7 @@ def active_lid_path():
     has_fields(client.qp_attr(RTR).ah, dlid=PEER_LID, sl=2, is_global=0)
 
 
-@case()
+@case(debug=True)
 def passive_routed_path_takes_its_lid_from_the_packet():
     port = MockPort()
     reply, server = port.accepted(
@@ -101,7 +101,7 @@ def opa_gid(lid):
     return GID[:8] + (0x00066A << 40 | lid).to_bytes(8)
 
 
-@case()
+@case(debug=True)
 def opa_extended_lids_travel_in_gids():
     ours, theirs = 0x10003, 0x20007
     port = MockPort(OPA, gids=(GID, opa_gid(ours)))
@@ -117,7 +117,7 @@ def opa_extended_lids_travel_in_gids():
     has_fields(request.header, lid=theirs)
 
 
-@case()
+@case(debug=True)
 def alternate_path_in_req_is_armed_and_migrated_to():
     port = MockPort()
     _, server = port.established(**ALTERNATE)
@@ -130,7 +130,7 @@ def alternate_path_in_req_is_armed_and_migrated_to():
     has_fields(port.expect(Kind.DREQ).header, lid=ALTERNATE_LID, sl=5)
 
 
-@case()
+@case(debug=True)
 def alternate_path_to_a_foreign_gid_is_rejected():
     port = MockPort()
     fields = ALTERNATE | dict(alt_remote_gid=FAR_GID)
@@ -138,7 +138,7 @@ def alternate_path_to_a_foreign_gid_is_rejected():
     port.expect(Kind.REJ, reason=Reason.INVALID_ALT_GID)
 
 
-@case()
+@case(debug=True)
 def lap_loads_an_alternate_path():
     port = MockPort()
     reply, server = port.established()

@@ -21,7 +21,7 @@ def counted(name, expected):
     wait_until(lambda: cm_counter("mock0", name) == expected, f"{name} to be {expected}")
 
 
-@case()
+@case(debug=True)
 def passive_side_from_req_to_timewait():
     port = MockPort()
     listener = port.listen()
@@ -51,7 +51,7 @@ def passive_side_from_req_to_timewait():
         counted(f"cm_tx_msgs/{name}", 1)
 
 
-@case()
+@case(debug=True)
 def active_side_from_req_to_timewait():
     port = MockPort()
     client = port.route().connect(QPN, af_ib(b"hello"), responder_resources=4, initiator_depth=2)
@@ -83,7 +83,7 @@ def requests_with_no_listener_are_refused():
     port.expect(Kind.SIDR_REP, request_id=request.request_id, status=SidrStatus.UNSUPPORTED)
 
 
-@case()
+@case(debug=True)
 def path_to_a_foreign_gid_is_rejected():
     port = MockPort()
     listener = port.listen()
@@ -123,7 +123,7 @@ def caller_that_gave_up_is_found_by_its_guid():
     has_fields(server.expect(Event.REJECTED), status=Reason.TIMEOUT)
 
 
-@case()
+@case(debug=True)
 def slow_server_answers_a_repeated_req_with_mra():
     port = MockPort()
     listener = port.listen()
@@ -167,7 +167,7 @@ def mra_holds_retries_back():
     server.expect(Event.ESTABLISHED)
 
 
-@case()
+@case(debug=True)
 def unanswered_rep_is_retried_then_fails():
     port = MockPort()
     reply, server = port.accepted(local_timeout=BRIEF, max_retries=3)
@@ -202,7 +202,7 @@ def unanswered_requests_are_retried_then_fail():
     equal(sorted(kinds), [Kind.REQ] * 16 + [Kind.SIDR_REQ] * 16)
 
 
-@case()
+@case(debug=True)
 def req_from_a_connected_qp_ends_the_stale_connection():
     port = MockPort()
     listener = port.listen()
@@ -267,7 +267,7 @@ def crossing_dreqs_disconnect_once():
     server.expect(Event.TIMEWAIT_EXIT)
 
 
-@case()
+@case(debug=True)
 def notify_establishes_ahead_of_the_rtu():
     port = MockPort()
     reply, server = port.accepted()
@@ -328,7 +328,7 @@ STATES = [
 ]
 
 
-@case(each=STATES)
+@case(each=STATES, debug=True)
 def destroy_tells_the_peer(state):
     port = MockPort()
     cm_id, kind, fields = state(port)
@@ -336,7 +336,7 @@ def destroy_tells_the_peer(state):
     port.expect(kind, **fields)
 
 
-@case()
+@case(debug=True)
 def device_is_removed_under_ids_in_every_state():
     port = MockPort()
     _, waiting = port.established(ack_timeout=A_MINUTE)
@@ -352,7 +352,7 @@ def device_is_removed_under_ids_in_every_state():
     MockPort().established()
 
 
-@case()
+@case(debug=True)
 def sidr_in_both_roles():
     port = MockPort()
     listener = port.listen(PS_UDP)
@@ -378,7 +378,7 @@ def sidr_in_both_roles():
             has_fields(client.expect(Event.UNREACHABLE), status=status)
 
 
-@case()
+@case(debug=True)
 def random_messages_leave_a_connection_alone():
     port = MockPort()
     listener = port.listen()

@@ -49,7 +49,7 @@ def accepted(shell, **actions):
     return server
 
 
-@case()
+@case(debug=True)
 def a_connect_has_one_result():
     shell = mock_shell()
     unexpected = counter("events_unexpected")
@@ -64,7 +64,7 @@ def a_connect_has_one_result():
     equal(unexpected(), 4)
 
 
-@case()
+@case(debug=True)
 def impossible_private_data_is_not_read():
     shell = mock_shell()
     ignored = counter("private_data_ignored")
@@ -81,7 +81,7 @@ def impossible_private_data_is_not_read():
     equal(ignored(), 3)
 
 
-@case()
+@case(debug=True)
 def a_close_ends_every_handshake():
     shell = mock_shell()
     client, server, dropped = shell.connect(7), accepted(shell), shell.connect(7)
@@ -97,7 +97,7 @@ def a_close_ends_every_handshake():
     equal(shell.events(server), ["request", "closed"])
 
 
-@case()
+@case(debug=True)
 def events_that_fit_no_state_are_dropped():
     shell = mock_shell()
     unexpected = counter("events_unexpected")
@@ -111,7 +111,7 @@ def events_that_fit_no_state_are_dropped():
     equal(unexpected(), 6)
 
 
-@case()
+@case(debug=True)
 def a_failed_call_has_no_events():
     shell = mock_shell()
     client, listener = shell.create(), shell.create()
@@ -127,7 +127,7 @@ def a_failed_call_has_no_events():
     equal(shell.history(listener), ["provider_listen", "destroyed"])
 
 
-@case()
+@case(debug=True)
 def disconnect_during_the_handshake_is_carried_out_later():
     shell = mock_shell()
     for number, event in (shell.connect(7), REPLY), (accepted(shell), ESTABLISHED):
@@ -138,7 +138,7 @@ def disconnect_during_the_handshake_is_carried_out_later():
         shell.wait(number, "qp_closed")
 
 
-@case()
+@case(debug=True)
 def a_provider_may_outlast_the_consumer():
     shell = mock_shell()
     ids = iw_cm_ids()
@@ -153,7 +153,7 @@ def a_provider_may_outlast_the_consumer():
     equal(int((module / "refcnt").read_text()), len([*module.glob("holders/*")]) + ids + 1)
 
 
-@case()
+@case(debug=True)
 def only_an_automatic_port_can_change():
     shell = mock_shell()
     for source_port, expected in (0, 4000), (3000, 3000):
@@ -162,7 +162,7 @@ def only_an_automatic_port_can_change():
         equal(shell.wait(client, "established").local, f"{ADDRESS}:{expected}")
 
 
-@case()
+@case(debug=True)
 def backlog_bounds_the_waiting_requests():
     shell = mock_shell()
     equal(shell.wait(shell.listen()[0], "provider_listen").backlog, "256")
@@ -220,7 +220,7 @@ def backlog_of_4_recovers_from_64_clients():
         shell.wait(late, "established")
 
 
-@case()
+@case(debug=True)
 def a_blocked_handler_holds_up_only_its_own_id():
     shell = mock_shell()
     blocked, other = shell.connect(7, established="block"), shell.connect(7)
@@ -233,7 +233,7 @@ def a_blocked_handler_holds_up_only_its_own_id():
     shell.wait(blocked, "closed")
 
 
-@case()
+@case(debug=True)
 def a_handler_that_destroys_its_id_gets_no_queued_event():
     shell = mock_shell()
     for action in "destroy", "fail":
@@ -244,7 +244,7 @@ def a_handler_that_destroys_its_id_gets_no_queued_event():
         equal(shell.events(client), ["established"])
 
 
-@case()
+@case(debug=True)
 def a_new_connection_does_not_hold_up_its_listener():
     shell = mock_shell()
     listener, _ = shell.listen(request="accept", established="block")
@@ -254,7 +254,7 @@ def a_new_connection_does_not_hold_up_its_listener():
     shell.request()
 
 
-@case()
+@case(debug=True)
 def thousands_of_connects_time_out_together():
     shell = mock_shell()
     clients = [shell.number() for _ in range(200 if DEBUG_KERNEL and not LONG else 3000)]
@@ -269,7 +269,7 @@ def thousands_of_connects_time_out_together():
         equal(shell.events(client), ["failed"] * (client <= timed_out[-1]))
 
 
-@case()
+@case(debug=True)
 def a_reply_that_is_not_mpa_fails_the_connect():
     client, server = siw_pair()
     with server.host.entered(), socket.create_server((server.ip4, 0)) as listener:
@@ -297,7 +297,7 @@ def many_ucmatose_pairs_at_once():
     wait_until(lambda: iw_cm_ids() <= ids, "the ids to be freed")
 
 
-@case()
+@case(debug=True)
 def traces_upcalls_and_state_changes():
     shell = mock_shell()
     trace = Trace("iw_cm")
@@ -334,7 +334,7 @@ def each_allocation_fails_in_turn(shell, prepare):
 
 if DEBUG_KERNEL:
 
-    @case(debug=True, long=True)
+    @case(debug=True)
     def every_allocation_may_fail():
         set_value("/sys/kernel/debug/failslab/verbose", 0)
         shell = mock_shell()

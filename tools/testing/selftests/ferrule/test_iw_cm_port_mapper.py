@@ -62,7 +62,7 @@ def mapped_listener(shell):
     return listener, port, port_of(shell.wait(listener, "provider_listen").local)
 
 
-@case(each=[("127.0.0.1", "127.0.0.1"), ("0.0.0.0", "127.0.0.1"), ("::1", "::1")])
+@case(each=[("127.0.0.1", "127.0.0.1"), ("0.0.0.0", "127.0.0.1"), ("::1", "::1")], debug=True)
 def providers_see_mapped_ports_and_consumers_their_own(bound, host):
     start_daemon()
     server, client = Shell(bound, "mock"), Shell(host, "mock")
@@ -199,7 +199,7 @@ def announce_peer(listener_port, port, mapped_port):
     return send(REMOTE_INFO, bytes(4), *map(address, ports), bytes(2))
 
 
-@case()
+@case(debug=True)
 def refuses_malformed_and_unprivileged_messages():
     MAIN.run("modprobe iw_cm")
     malformed = iw_cm_counters()["mapper_malformed"]

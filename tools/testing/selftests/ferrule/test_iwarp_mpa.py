@@ -214,7 +214,7 @@ def peer_to_peer_initiator_meets_revision_1():
     rig.establish("initiator", REVISIONS[1]).check_traffic()
 
 
-@case(each=ROLES)
+@case(debug=True, each=ROLES)
 def peer_closes_around_a_read_rtr(role):
     rig = Rig()
     configure(peer_to_peer=1)
@@ -247,7 +247,7 @@ def reply_is(kind, name):
     equal(check_connect_failed(qp).private, b"", "private data")
 
 
-@case()
+@case(debug=True)
 def listener_outlives_what_is_not_mpa():
     rig = Rig()
     port = rig.listen()
@@ -280,7 +280,7 @@ def silent_peer_times_out(role):
     equal(rig.app.cm_event(0), None, "event")
 
 
-@case(each=["syn", "request"])
+@case(debug=True, each=["syn", "request"])
 def connect_is_abandoned_with_no_answer_to_its(stage):
     rig = Rig()
     # No time-out can then be what ends the calls below.
@@ -299,7 +299,7 @@ def connect_is_abandoned_with_no_answer_to_its(stage):
         peer.wait_closed()
 
 
-@case(each=["close", "reset"])
+@case(debug=True, each=["close", "reset"])
 def peer_leaves_before_the_accept(how):
     rig = Rig()
     port = rig.listen()

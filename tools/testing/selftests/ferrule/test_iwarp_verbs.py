@@ -362,7 +362,7 @@ def pinned_memory_is_accounted_and_limited():
     equal(pinned_kib(), 0, "pinned KiB")
 
 
-@case()
+@case(debug=True)
 def removal_disassociates_a_process_that_holds_on():
     client, server = veth_pair("ferrule", "ferrule")
     near, far = connect_apps(start_app(client), start_app(server), server.ip4)

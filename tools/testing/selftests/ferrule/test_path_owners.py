@@ -99,7 +99,7 @@ def follows_each_move(site, family, server, moves_told):
     equal(moves_told(), len(moves), "events")
 
 
-@case(each=[("path_ud_owner", 4), ("path_rc_owner", 6)])
+@case(each=[("path_ud_owner", 4), ("path_rc_owner", 6)], debug=True)
 def sample_follows_its_peer(program, family):
     site = the_site()
     server, port = start_server(program, site.remote, family)
@@ -112,7 +112,7 @@ def sample_follows_its_peer(program, family):
         equal(numbers, list(range(len(numbers))), "messages")
 
 
-@case()
+@case(debug=True)
 def kernel_sample_follows_its_peer():
     site, log = the_site(), KernelLog()
     server, port = start_server("path_ud_owner", site.remote, 6)
@@ -245,7 +245,7 @@ def unread_events_coalesce():
     equal(caller.pending(), [Event.ADDR_CHANGE])
 
 
-@case()
+@case(debug=True)
 def storm_of_changes_ends_at_the_last_and_modules_unload():
     site = the_site()
     client, peer = site.client, site.neighbour
@@ -417,7 +417,7 @@ def idle_neighbour_outlives_the_collector():
     wait_until(lambda: not site.switch.run(port), "the namespace to go", 8)
 
 
-@case()
+@case(debug=True)
 def device_can_go_under_a_connection():
     site = the_site()
     client = site.add_host("unplugged", "near", 33)
@@ -474,7 +474,7 @@ def mark_workers(fail):
 
 if DEBUG_KERNEL:
 
-    @case(debug=True, long=True)
+    @case(debug=True)
     def update_waits_for_memory():
         site = the_site()
         caller, _ = connect(site.client, site.remote, events=True)
@@ -492,7 +492,7 @@ if DEBUG_KERNEL:
         equal(caller.expect(Event.ADDR_CHANGE).status, PATH_MOVED)
         wait_for_path(site.client, site.remote, mac=site.gateway().mac)
 
-    @case(debug=True, long=True)
+    @case(debug=True)
     def each_allocation_of_a_new_path_may_fail():
         site = the_site()
         set_value(DEBUGFS / "failslab/verbose", 0)

@@ -3,7 +3,6 @@
 """The offload adapter: the ports that it refuses, and how it keeps apart from the host."""
 
 import errno
-import re
 import socket
 import struct
 import time
@@ -17,7 +16,7 @@ from lib.adapter import (
     unseen_by_host,
 )
 from lib.host import MAIN, Namespace
-from lib.iwarp import Rig, borrow_app, connect_apps, counted, counter, link, start_app
+from lib.iwarp import Rig, borrow_app, counted, link
 from lib.iwarp_wire import Op
 from lib.kernel import KernelLog, Trace
 from lib.ktap import case, defer, equal, main, shared, wait_until
@@ -235,47 +234,6 @@ def unprivileged_user_cannot_take_a_privileged_port():
         assert "Permission denied" in output, output
     rig.app.listen(rig.node.ip4, 999)
     rig.establish("responder", port=999).check_traffic()
-
-
-ACTIVE = "ACT_OPEN_REQ L2T_WRITE_REQ L2T_WRITE_RPL ACT_ESTABLISH"
-PASSIVE = """PASS_OPEN_REQ PASS_OPEN_RPL L2T_WRITE_REQ L2T_WRITE_RPL PASS_ACCEPT_REQ PASS_ACCEPT_RPL
-    PASS_ESTABLISH CLOSE_LISTSRV_REQ CLOSE_LISTSRV_RPL"""
-BOTH = "TX_DATA RX_DATA CLOSE_CON_REQ PEER_CLOSE CLOSE_CON_RPL TID_RELEASE"
-
-
-@case(debug=True)
-def trace_counters_and_tables_show_a_connection():
-    client, server = nodes = veth_pair("ferrule", "ferrule")
-    apps, trace = [start_app(node) for node in nodes], Trace("ferrule")
-    near, far = connect_apps(*apps, server.ip4)
-
-    (listener,), (active,) = table(server, "listeners"), table(client, "connections")
-    (passive,), (l2t,) = table(server, "connections"), table(client, "l2t")
-    equal([active["peer"], passive["local"]], [listener["local"]] * 2)
-    equal((active["state"], active["mss"], active["l2t"]), ("ESTABLISHED", "1448", l2t["l2t"]))
-    assert int(active["rtt_us"]) > 0
-    mac = re.search(r"ether (\S+)", server.host.run("ip link show eth0"))[1]
-    equal((l2t["destination"], l2t["next_hop"]), (server.ip4, f"{mac} mtu 1500"))
-    equal(table(server, "ports"), [{"local": listener["local"], "users": "2"}])
-
-    near.disconnect()
-    for qp in near, far:
-        qp.expect(Cm.DISCONNECTED)
-    for node, app in zip(nodes, apps, strict=True):
-        wait_until(lambda node=node: counter(node, "cpl_tid_release"), "TID_RELEASE")
-        app.clear()
-    for node, expected in (client, ACTIVE), (server, PASSIVE):
-        traced = [line.split()[3] for line in trace.lines() if line.split()[1] == node.device]
-        for name in f"{expected} {BOTH}".split():
-            assert name in traced, f"{node.device} traced no {name}: {traced}"
-        for name in set(traced):
-            wait_until(
-                lambda n=node, name=name, times=traced.count(name): (
-                    counter(n, f"cpl_{name.lower()}") == times
-                ),
-                f"the count of {name}",
-            )
-        equal([table(node, name) for name in ("listeners", "connections", "l2t")], [[]] * 3)
 
 
 main()

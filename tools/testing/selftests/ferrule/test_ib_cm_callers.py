@@ -368,6 +368,22 @@ def infiniband_address_must_not_contradict_the_neighbour_table(family):
 
 
 @case()
+def change_in_the_last_of_twenty_address_bytes_is_seen():
+    port, host = fabric().port, fabric().hosts["first"]
+    listener = listen(host)
+    host.ip(f"neighbour add 10.0.0.7 dev ib0 lladdr {lladdr(PEER_GID)}")
+    call(port, listener, "10.0.0.7", "10.0.0.2")
+    expect_delivery(port, listener, "10.0.0.7")
+    host.ip(f"neighbour replace 10.0.0.7 dev ib0 lladdr {lladdr(PEER_GID[:-1] + bytes([8]))}")
+    call(port, listener, "10.0.0.7", "10.0.0.2")
+    expect_refusal(port, listener)
+    # Nothing that keeps six bytes of an address can be put on such a device.
+    log = KernelLog()
+    host.fails("rdma link add long type ferrule netdev ib0")
+    assert "not an Ethernet device" in log.text, log.text
+
+
+@case()
 def infiniband_address_that_moved_is_probed_again():
     port, host = fabric().port, fabric().hosts["first"]
     host.ip(f"neighbour add 10.0.0.6 dev ib0 lladdr {lladdr(OTHER_GID)} nud stale")

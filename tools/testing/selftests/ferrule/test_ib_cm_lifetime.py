@@ -9,7 +9,7 @@ import time
 
 from lib.cm_peer import RocePeer, cm_counter, expect_no_ids, ib_cm_counter
 from lib.ib_cm_wire import Kind, Message
-from lib.kernel import DEBUG_KERNEL, is_ours, set_value, unload
+from lib.kernel import DEBUG_KERNEL, is_ours, set_value, starve_workers, unload
 from lib.ktap import LONG, SLOWDOWN, case, defer, equal, main, note, scope, wait_until
 from lib.mock_ib import PEER_LID, QPN, MockPort, af_ib
 from lib.rdma import free_port, rping, veth_pair, wait_for_listener
@@ -254,6 +254,18 @@ if DEBUG_KERNEL:
             assert failures >= least
         port.channel.close()
         expect_no_ids()
+
+    @case(debug=True)
+    def message_without_memory_is_counted_and_its_retry_served():
+        port = MockPort()
+        listener, dropped = port.listen(), ib_cm_counter("no_memory")
+        request = port.request(listener.service, af_ib())
+        with scope():
+            starve_workers(sleepers=True)
+            port.send(request)
+            wait_until(lambda: ib_cm_counter("no_memory") > dropped, "the drop")
+        port.send(request)
+        listener.next_request()
 
 
 main()

@@ -5,15 +5,21 @@
 import errno
 from pathlib import Path
 
-from lib.cm_peer import cm_counter, expect_no_ids, ib_cm_counter
+from lib.cm_peer import RocePeer, cm_counter, expect_no_ids, ib_cm_counter
+from lib.cm_shell import Shell
 from lib.ib_cm_wire import Kind, Message, Reason, gid
 from lib.kernel import DEBUGFS, Trace, set_value, use_cms
-from lib.ktap import case, equal, main, scope, wait_until
+from lib.ktap import case, defer, equal, main, scope, wait_until
 from lib.mock_ib import PEER_LID, QPN, MockPort, af_ib
+from lib.rdma import veth_pair
 from lib.ucma import COMM_EST, INIT, RTR, RTS, Event
 
 # About 16 ms.
 BRIEF = 12
+SEND_BACKLOG = 4096
+STRANGER_BACKLOG = 1024
+# Few enough at once that no receive queue overflows.
+BATCH = 128
 
 
 def counts(name, action, by=1):
@@ -131,6 +137,63 @@ def an_active_id_is_traced():
         [name for name in names(trace) if name != "icm_state_change"],
         [f"icm_{name}" for name in expected.split()],
     )
+
+
+@case()
+def a_reply_whose_id_is_taken_is_traced():
+    port, trace = MockPort(), Trace("ib_cma/icm_insert_failed_err")
+    clients = [port.route().connect(QPN + number, af_ib()) for number in (0, 1)]
+    first, second = port.expect(Kind.REQ), port.expect(Kind.REQ)
+    reply = port.send(port.reply(first))
+    clients[0].expect(Event.CONNECT_RESPONSE)
+    port.send(port.reply(second, local_id=reply.local_id))
+    wait_until(trace.lines, "the event")
+    equal(clients[1].pending(), [])
+
+
+@case()
+def sends_that_cannot_be_made_are_counted():
+    port, parameters = MockPort(), Path("/sys/module/mock_ib/parameters")
+    stray = Message(Kind.DREQ, 1, local_id=5, remote_id=6).encode()
+    with scope():
+        set_value(parameters / "refuse_sends", 1)
+        counts("send_failed", lambda: port.send_mad(stray))
+
+    def provoke_replies():
+        received = cm_counter("mock0", "cm_rx_duplicates/dreq")
+        for _ in range(SEND_BACKLOG // BATCH + 1):
+            for _ in range(BATCH):
+                port.send_mad(stray)
+            received += BATCH
+            wait_until(lambda: cm_counter("mock0", "cm_rx_duplicates/dreq") == received, "a batch")
+
+    with scope():
+        defer(port.send_mad, stray)
+        set_value(parameters / "hold_completions", 1)
+        counts("send_queue_full", provoke_replies, by=BATCH)
+    expect_no_ids()
+
+
+@case()
+def a_blocked_handler_fills_only_an_inbox():
+    client, server = veth_pair(None, "rxe")
+    with server.host.entered():
+        shell = Shell(server.ip4)
+        _, number = shell.listen(request="block fail")
+    peer, trace = RocePeer(client, server), Trace("ib_cma/icm_handler_err")
+    peer.send(peer.request(0x1000FE << 40 | number))
+    blocked = shell.request().id
+    stray = Message(Kind.REP, 1, local_id=5, remote_id=6).encode()
+
+    def flood():
+        for sent in range(BATCH, STRANGER_BACKLOG + 2 * BATCH, BATCH):
+            for _ in range(BATCH):
+                peer.send_mad(stray)
+            wait_until(lambda: cm_counter(server.device, "cm_rx_msgs/rep") == sent, "a batch")
+
+    counts("inbox_full", flood, by=BATCH)
+    counts("unexpected", lambda: shell.run(f"release {blocked}"), by=STRANGER_BACKLOG)
+    equal(trace.lines(), ["icm_handler_err: unhandled event=REQ_RECEIVED"])
 
 
 def interface():

@@ -120,8 +120,10 @@ def first_fpdu_shares_a_segment_with_the_reply():
 def application_rejects(revision):
     rig = Rig()
     peer = rig.dial(rig.listen())
-    peer.put(REVISIONS[revision].pack(REQUEST_KEY))
-    rig.app.call("reject", rig.app.expect(Cm.CONNECT_REQUEST).id, b"not today")
+    with counted(rig.node, "mpa_requests"):
+        peer.put(REVISIONS[revision].pack(REQUEST_KEY))
+    with counted(rig.node, "mpa_rejects"):
+        rig.app.call("reject", rig.app.expect(Cm.CONNECT_REQUEST).id, b"not today")
     reply = peer.read_reply()
     equal((reply.reject, reply.revision, reply.private), (True, revision, b"not today"), "reply")
     peer.wait_closed()

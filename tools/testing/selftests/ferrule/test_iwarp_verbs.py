@@ -257,7 +257,8 @@ def send_from(fault):
     near, far = connected()
     target = far.app.region(100)
     far.post_recv(target.sge(), wr_id=3)
-    near.post(Wr.SEND, bad_sge(near.app, fault)[1], flags=0, wr_id=1)
+    with counted(nodes()[0], "bad_work_requests"):
+        near.post(Wr.SEND, bad_sge(near.app, fault)[1], flags=0, wr_id=1)
     equal(near.send_cq.next(Status.LOC_PROT_ERR).wr_id, 1, "the failed request")
     far.expect(Cm.DISCONNECTED)
     check_flushed(far.recv_cq, [3])

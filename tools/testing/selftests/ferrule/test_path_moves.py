@@ -71,7 +71,9 @@ def survives(kind, family, move):
     site = site_of(kind)
     peer = getattr(site, MOVES[move])
     with pinger(kind, family, MOVES[move]).running() as rping:
+        redirects = counter("redirects")
         move(site, family)
+        assert redirects() or move is not gateways.redirect
         wait_for_path(site.client, peer, family, mac=site.next_hop(peer, family).mac)
         rping.goes_on()
         check_both_ways(site, peer, family)

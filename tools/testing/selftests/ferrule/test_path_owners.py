@@ -2,19 +2,17 @@
 # SPDX-License-Identifier: GPL-2.0
 """What the owner of a RoCE connection is told, and when it is told nothing."""
 
-import contextlib
 import ctypes
 import errno
 import os
 import re
 import struct
 import traceback
-from pathlib import Path
 
 from lib import gateways, ucma
 from lib.gateways import FAR, Site, Tap, load_hardware_like_rxe, new_mac
 from lib.host import MAIN
-from lib.kernel import DEBUG_KERNEL, DEBUGFS, KernelLog, Trace, set_value, unload
+from lib.kernel import DEBUG_KERNEL, DEBUGFS, KernelLog, Trace, set_value, starve_workers, unload
 from lib.ktap import case, defer, equal, main, note, scope, shared, wait_until
 from lib.paths import (
     PARAMETERS,
@@ -463,15 +461,6 @@ def nvme_target_survives_bond_failover():
     write_and_compare(client, server, disk.path, 2)
 
 
-def mark_workers(fail):
-    """kthreadd comes first, as new workers inherit its mark."""
-    for process in sorted(Path("/proc").glob("[0-9]*"), key=lambda process: int(process.name)):
-        with contextlib.suppress(OSError):
-            name = (process / "comm").read_text()
-            if not fail or name.startswith(("kthreadd", "kworker/u", "kworker/R-rdma_path")):
-                (process / "make-it-fail").write_text(str(fail))
-
-
 if DEBUG_KERNEL:
 
     @case(debug=True)
@@ -480,12 +469,7 @@ if DEBUG_KERNEL:
         caller, _ = connect(site.client, site.remote, events=True)
         old, no_memory = site.gateway().mac, counter("no_memory")
         with scope():
-            # Only what cannot sleep fails, and only in the workers of unbound queues.
-            for name, value in ("verbose", 0), ("task-filter", "Y"), ("times", -1):
-                set_value(DEBUGFS / "failslab" / name, value)
-            defer(mark_workers, 0)
-            mark_workers(1)
-            set_value(DEBUGFS / "failslab/probability", 100)
+            starve_workers()
             gateways.move_gateway(site)
             wait_until(lambda: no_memory() >= 2, "failed looks")
             equal((path(site.client, site.remote).mac, caller.pending()), (old, []))

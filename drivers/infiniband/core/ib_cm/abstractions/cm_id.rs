@@ -136,12 +136,15 @@ impl CmId {
     pub(crate) fn deliver(turn: &Turn<'_, Id>, event: &Event<'_>) -> c_int {
         let this = turn.id().public();
         let Some(handler) = this.consumer().handler else {
-            trace::handler_err(event.as_raw().event);
             return EINVAL.to_errno();
         };
         // SAFETY: During a turn the id is not destroyed and no other call of its handler runs.
         // What the event points to is borrowed for as long as the event.
-        unsafe { handler(this.as_raw(), event.as_raw()) }
+        let verdict = unsafe { handler(this.as_raw(), event.as_raw()) };
+        if verdict != 0 {
+            trace::handler_err(event.as_raw().event);
+        }
+        verdict
     }
 
     /// Gives a request's id the handler and the context of its listener, and calls that handler.

@@ -24,10 +24,8 @@ counters! {
         stale,
         /// Requests refused because their listener had too many half-open or queued.
         listener_full,
-        /// Messages dropped because their inbox was full.
+        /// Messages dropped because their inbox, or their id's queue of events, was full.
         inbox_full,
-        /// Messages dropped because their id had too many events waiting.
-        events_full,
         /// Refusals and repeats not sent because the send queue was full.
         send_queue_full,
         /// Messages whose sender we found no way back to.

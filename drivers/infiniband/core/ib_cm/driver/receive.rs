@@ -128,7 +128,7 @@ impl Id {
         let mut locked = self.lock();
         match locked.has_room() {
             Ok(()) => {}
-            Err(Refusal::Full) => return COUNTERS.events_full.inc(),
+            Err(Refusal::Full) => return COUNTERS.inbox_full.inc(),
             Err(Refusal::Closed) => {
                 drop(locked);
                 return receive_unknown(&packet, ways_back);

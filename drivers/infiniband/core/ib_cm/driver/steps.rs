@@ -284,7 +284,7 @@ impl Id {
 /// Queues an event of a connection. It is lost if the id is being destroyed.
 pub(super) fn post(locked: &mut Locked<'_, Id>, event: Envelope<Queued>) {
     if let Err((cm_core::Refusal::Full, _)) = locked.post(event) {
-        COUNTERS.events_full.inc();
+        COUNTERS.inbox_full.inc();
     }
 }
 

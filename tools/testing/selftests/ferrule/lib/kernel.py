@@ -93,6 +93,25 @@ class Trace:
         return [line for line in lines if not line.startswith("#")]
 
 
+def _mark_workers(fail):
+    """kthreadd comes first, as new workers inherit its mark."""
+    for process in sorted(Path("/proc").glob("[0-9]*"), key=lambda process: int(process.name)):
+        with contextlib.suppress(OSError):
+            name = (process / "comm").read_text()
+            if not fail or name.startswith(("kthreadd", "kworker/u", "kworker/R-rdma_path")):
+                (process / "make-it-fail").write_text(str(fail))
+
+
+def starve_workers(sleepers=False):
+    """Fails the atomic allocations of unbound queues' workers, or all, until the scope ends."""
+    settings = {"verbose": 0, "task-filter": 1, "times": -1, "ignore-gfp-wait": int(not sleepers)}
+    for name, value in settings.items():
+        set_value(DEBUGFS / "failslab" / name, value)
+    defer(_mark_workers, 0)
+    _mark_workers(1)
+    set_value(DEBUGFS / "failslab/probability", 100)
+
+
 def meminfo(field):
     """Returns a field of /proc/meminfo, in KiB."""
     rows = [line.split() for line in Path("/proc/meminfo").read_text().splitlines()]

@@ -23,6 +23,11 @@
 
 enum mock_kind { MOCK_IB, MOCK_OPA, MOCK_ROCE_V1, MOCK_ROCE_V2 };
 
+static bool refuse_sends, hold_completions;
+module_param(refuse_sends, bool, 0644);
+module_param(hold_completions, bool, 0644);
+MODULE_PARM_DESC(hold_completions, "QP1's sends complete only with the first MAD received afterwards");
+
 struct mock_config {
 	u32 kind;
 	u32 ifindex;			/* RoCE, which fills the GID table itself */
@@ -65,6 +70,7 @@ struct mock_cq {
 struct mock_qp {
 	struct ib_qp ib;
 	struct list_head receives;
+	struct list_head held;
 	enum ib_qp_state state;
 };
 
@@ -288,6 +294,7 @@ static int mock_create_qp(struct ib_qp *ibqp, struct ib_qp_init_attr *init,
 	struct mock_qp *qp = to_mock(qp, ibqp);
 
 	INIT_LIST_HEAD(&qp->receives);
+	INIT_LIST_HEAD(&qp->held);
 	guard(spinlock_irqsave)(&dev->lock);
 	if (init->qp_type == IB_QPT_GSI) {
 		ibqp->qp_num = 1;
@@ -307,6 +314,7 @@ static int mock_destroy_qp(struct ib_qp *ibqp, struct ib_udata *udata)
 	if (dev->gsi == qp)
 		dev->gsi = NULL;
 	mock_discard(&qp->receives, ibqp);
+	mock_discard(&qp->held, ibqp);
 	mock_discard(&to_mock(cq, ibqp->send_cq)->done, ibqp);
 	mock_discard(&to_mock(cq, ibqp->recv_cq)->done, ibqp);
 	return 0;
@@ -415,8 +423,10 @@ static int mock_post_send(struct ib_qp *ibqp, const struct ib_send_wr *request,
 
 	guard(spinlock_irqsave)(&dev->lock);
 	for (; request; request = request->next) {
-		struct mock_wr *wr = mock_new_wr(ibqp, request->wr_id, IB_WC_SEND);
+		struct mock_wr *wr = NULL;
 
+		if (!refuse_sends)
+			wr = mock_new_wr(ibqp, request->wr_id, IB_WC_SEND);
 		if (!wr) {
 			*bad = request;
 			return -ENOMEM;
@@ -425,7 +435,10 @@ static int mock_post_send(struct ib_qp *ibqp, const struct ib_send_wr *request,
 			wr->wc.status = IB_WC_WR_FLUSH_ERR;
 		else if (qp == dev->gsi)
 			mock_send_mad(dev, ud_wr(request));
-		mock_complete(ibqp->send_cq, wr);
+		if (hold_completions && qp == dev->gsi)
+			list_add_tail(&wr->entry, &qp->held);
+		else
+			mock_complete(ibqp->send_cq, wr);
 	}
 	return 0;
 }
@@ -438,6 +451,10 @@ static int mock_receive_mad(struct mock_dev *dev, const struct mock_packet *pack
 	guard(spinlock_irqsave)(&dev->lock);
 	if (!dev->gsi || list_empty(&dev->gsi->receives))
 		return -ENOBUFS;
+
+	while (!hold_completions && !list_empty(&dev->gsi->held))
+		mock_complete(dev->gsi->ib.send_cq,
+			      list_first_entry(&dev->gsi->held, struct mock_wr, entry));
 
 	/* The MAD layer's buffers have room for a GRH and a MAD. */
 	wr = list_first_entry(&dev->gsi->receives, struct mock_wr, entry);

@@ -1,0 +1,149 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""The adapter's traces, counters and tables, each read after what should move it."""
+
+import errno
+import re
+import socket
+import struct
+
+from lib import paths
+from lib.adapter import Wire, refused, table
+from lib.iwarp import Rig, connect_apps, counted, counter, start_app
+from lib.iwarp_wire import REQUEST_KEY, Frame, Op
+from lib.kernel import KernelLog, Trace, set_value
+from lib.ktap import case, equal, main, wait_until
+from lib.rdma import veth_pair
+from lib.verbs import Cm, Wr
+
+ACTIVE = "ACT_OPEN_REQ L2T_WRITE_REQ L2T_WRITE_RPL ACT_ESTABLISH"
+PASSIVE = """PASS_OPEN_REQ PASS_OPEN_RPL L2T_WRITE_REQ L2T_WRITE_RPL PASS_ACCEPT_REQ PASS_ACCEPT_RPL
+    PASS_ESTABLISH CLOSE_LISTSRV_REQ CLOSE_LISTSRV_RPL"""
+BOTH = "TX_DATA RX_DATA CLOSE_CON_REQ PEER_CLOSE CLOSE_CON_RPL TID_RELEASE"
+
+
+@case(debug=True)
+def trace_counters_and_tables_show_a_connection():
+    client, server = nodes = veth_pair("ferrule", "ferrule")
+    apps, trace = [start_app(node) for node in nodes], Trace("ferrule/ferrule_cpl")
+    near, far = connect_apps(*apps, server.ip4)
+
+    (listener,), (active,) = table(server, "listeners"), table(client, "connections")
+    (passive,), (l2t,) = table(server, "connections"), table(client, "l2t")
+    equal([active["peer"], passive["local"]], [listener["local"]] * 2)
+    equal((active["state"], active["mss"], active["l2t"]), ("ESTABLISHED", "1448", l2t["l2t"]))
+    assert int(active["rtt_us"]) > 0
+    mac = re.search(r"ether (\S+)", server.host.run("ip link show eth0"))[1]
+    equal((l2t["destination"], l2t["next_hop"]), (server.ip4, f"{mac} mtu 1500"))
+    equal(table(server, "ports"), [{"local": listener["local"], "users": "2"}])
+
+    near.disconnect()
+    for qp in near, far:
+        qp.expect(Cm.DISCONNECTED)
+    for node, app in zip(nodes, apps, strict=True):
+        wait_until(lambda node=node: counter(node, "cpl_tid_release"), "TID_RELEASE")
+        app.clear()
+    for node, expected in (client, ACTIVE), (server, PASSIVE):
+        traced = [line.split()[3] for line in trace.lines() if line.split()[1] == node.device]
+        for name in f"{expected} {BOTH}".split():
+            assert name in traced, f"{node.device} traced no {name}: {traced}"
+        for name in set(traced):
+            wait_until(
+                lambda n=node, name=name, times=traced.count(name): (
+                    counter(n, f"cpl_{name.lower()}") == times
+                ),
+                f"the count of {name}",
+            )
+        equal([table(node, name) for name in ("listeners", "connections", "l2t")], [[]] * 3)
+
+
+def own_rig():
+    return Rig(nodes=veth_pair(None, "ferrule"))
+
+
+@case()
+def endpoint_states_are_traced_up_to_a_reset():
+    rig, trace = own_rig(), Trace("iw_ferrule/iw_ferrule_state")
+    session = rig.establish("responder")
+    (row,) = table(rig.node, "connections")
+    with counted(rig.node, "cpl_abort_req_rss"):
+        session.peer.reset()
+    states = "closed await-request offered established closed".split()
+    start = f"iw_ferrule_state: {rig.node.device} tid {row['tid']}"
+    expected = [f"{start} {old} -> {new}" for old, new in zip(states, states[1:])]
+    wait_until(lambda: len(trace.lines()) >= len(expected), "the last change")
+    equal(trace.lines(), expected)
+
+
+@case()
+def credits_are_counted_in_both_directions():
+    rig = own_rig()
+    peer = rig.dial(rig.listen())
+    peer.start_framing(Frame(), Frame())
+    # The Send has to stay with the adapter until there is a queue pair.
+    peer.put(Frame().pack(REQUEST_KEY) + peer.frame(peer.segments(Op.SEND, b"early")))
+    qp = rig.app.qp(rig.app.expect(Cm.CONNECT_REQUEST).id)
+    qp.post_recv(rig.app.region(5).sge())
+    with counted(rig.node, "cpl_rx_data_ack"):
+        qp.accept()
+    equal(qp.recv_cq.next().length, 5)
+
+    qp.post(Wr.WRITE, rig.app.region(16 << 20).sge())
+    equal(qp.send_cq.poll(200), None, "a completion while the peer reads nothing")
+    with counted(rig.node, "cpl_tx_dma_ack"):
+        while not qp.send_cq.poll(0):
+            peer.is_silent(0.01) or peer.socket.recv(1 << 20)
+
+
+@case()
+def caller_without_a_path_is_counted_and_logged():
+    rig, log = own_rig(), KernelLog()
+    port = rig.listen()
+    set_value(paths.PARAMETERS / "max_paths", 0)
+    with counted(rig.node, "accept_failures"), refused(errno.ECONNRESET):
+        rig.dial(port).socket.recv(1)
+    assert f"reset a caller of {rig.node.ip4}:{port}: ENOSPC" in log.text, log.text
+
+
+def add_ipsec_policy(rig):
+    ends = f"src {rig.node.ip4} dst {rig.plain.ip4}"
+    rig.node.host.run(f"ip xfrm policy add {ends} dir out tmpl {ends} proto esp mode transport")
+    return "ip xfrm policy flush"
+
+
+def prohibit_the_peer(rig):
+    rig.node.host.ip(f"rule add pref 1 to {rig.plain.ip4} prohibit")
+    return "ip rule delete pref 1"
+
+
+@case(each=[(add_ipsec_policy, "xfrm"), (prohibit_the_peer, "no-route")])
+def frames_are_held_back_after(change, state):
+    rig = own_rig()
+    session = rig.establish("responder")
+    session.check_traffic()
+    undo = change(rig)
+    paths.wait_for_path(rig.node, rig.plain, state=state)
+    wait_until(lambda: table(rig.node, "l2t")[0]["next_hop"] == f"unreachable {state}", "the L2T")
+    with counted(rig.node, "tx_drops"):
+        session.qp.post(Wr.SEND, rig.app.region(b"secret").sge())
+    assert session.peer.is_silent()
+    rig.node.host.run(undo)
+    equal(session.peer.receive(Op.SEND).payload, b"secret")
+
+
+@case()
+def redirect_with_a_wrong_checksum_is_counted():
+    rig = own_rig()
+    session, wire = rig.establish("responder"), Wire(rig.plain, rig.node)
+    session.qp.post(Wr.SEND, rig.app.region(b"x").sge())
+    while len(packet := wire.next_segment()[0]) <= 52:
+        pass
+    following = (int.from_bytes(packet[24:28]) + len(packet) - 52) % 2**32
+    redirect = bytes([5, 1, 0, 0, 10, 0, 0, 9]) + packet[:24] + struct.pack("!I", following)
+    bad, taken = paths.counter("bad_redirects"), paths.counter("redirects")
+    wire.send(wire.ip(socket.IPPROTO_ICMP, redirect))
+    wait_until(bad, "the count")
+    equal(taken(), 0, "redirects passed to the host")
+
+
+main()

@@ -5,7 +5,7 @@
 
 readonly KERNEL_FAULT=125
 readonly FAULTS='WARNING:|BUG:|Oops|Kernel panic|Call Trace:|INFO: task .* blocked|detected stalls|waiting for .* to become free'
-KERNEL_ARGUMENTS='console=ttyS0 loglevel=5 panic=-1 oops=panic panic_on_warn=1 no_timer_check log_buf_len=1M tsc=reliable kunit.enable=1 kunit.autorun=0'
+KERNEL_ARGUMENTS='console=ttyS0 loglevel=5 panic=-1 oops=panic panic_on_warn=1 no_timer_check log_buf_len=1M tsc=reliable rcupdate.rcu_expedited=1 kunit.enable=1 kunit.autorun=0'
 
 # Sets RUN to a scratch folder in the cache, which is removed at exit, when the
 # jobs listed in HELPERS are ended too.
@@ -34,8 +34,8 @@ choose_accelerator() {
 		mv "$RUN/verdict" "$verdict"
 	fi
 	ACCELERATOR=$(<"$verdict")
-	# Five-level paging only slows the emulator down.
-	[[ $ACCELERATOR == kvm ]] || cpu=max,la57=off
+	# Emulating a newer CPU's vector and string instructions doubles a program's start-up time.
+	[[ $ACCELERATOR == kvm ]] || cpu=Westmere,rdrand=on
 	QEMU+=(-accel "$ACCELERATOR" -cpu "$cpu")
 
 	# An emulated guest cannot measure its counter, and would be left with jiffies.

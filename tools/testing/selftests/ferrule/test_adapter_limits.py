@@ -12,7 +12,7 @@ from lib.adapter import Wire, host_socket, table, unseen_by_host
 from lib.host import MAIN
 from lib.iwarp import Rig, counted, counter
 from lib.kernel import DEBUG_KERNEL, DEBUGFS, KernelLog, meminfo, set_value, unload
-from lib.ktap import case, equal, main, note, scope, wait_until
+from lib.ktap import REPEATS, case, equal, main, note, scope, wait_until
 from lib.iwarp_wire import REQUEST_KEY, Frame
 from lib.rdma import free_port, rping, rping_server, veth_pair
 
@@ -126,19 +126,14 @@ def tear_down(load, teardown):
         MAIN.run(f"ip netns add {server.host.name}")
 
 
-@case(debug=True)
-def port_is_deleted_under_traffic():
-    tear_down(traffic, delete_port)
+USUAL = [(traffic, delete_port), (connects, delete_link), (traffic, unload_modules)]
+OTHERS = [each for each in itertools.product([traffic, connects], TEARDOWNS) if each not in USUAL]
 
 
-@case(each=itertools.product([traffic, connects], TEARDOWNS), long=True)
-def once(load, teardown):
-    tear_down(load, teardown)
-
-
-@case(each=itertools.product([traffic, connects], TEARDOWNS), long=True, timeout=3600)
-def a_hundred_times(load, teardown):
-    for _ in range(100):
+@case(each=USUAL, debug=True, timeout=3600)
+@case(each=OTHERS, long=True, timeout=3600)
+def taken_away_under(load, teardown):
+    for _ in range(REPEATS):
         with scope():
             tear_down(load, teardown)
 

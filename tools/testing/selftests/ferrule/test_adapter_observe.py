@@ -8,7 +8,7 @@ import socket
 import struct
 
 from lib import paths
-from lib.adapter import Wire, refused, table
+from lib.adapter import Wire, checksum, refused, table
 from lib.iwarp import Rig, connect_apps, counted, counter, start_app
 from lib.iwarp_wire import REQUEST_KEY, Frame, Op
 from lib.kernel import KernelLog, Trace, set_value
@@ -102,7 +102,7 @@ def caller_without_a_path_is_counted_and_logged():
     set_value(paths.PARAMETERS / "max_paths", 0)
     with counted(rig.node, "accept_failures"), refused(errno.ECONNRESET):
         rig.dial(port).socket.recv(1)
-    assert f"reset a caller of {rig.node.ip4}:{port}: ENOSPC" in log.text, log.text
+    assert f"reset a caller of {rig.node.ip4}:{port}" in log.text and "max_paths" in log.text, log.text
 
 
 def add_ipsec_policy(rig):
@@ -132,14 +132,15 @@ def frames_are_held_back_after(change, state):
 
 
 @case()
-def redirect_with_a_wrong_checksum_is_counted():
+def redirect_that_is_too_long_is_counted():
     rig = own_rig()
     session, wire = rig.establish("responder"), Wire(rig.plain, rig.node)
     session.qp.post(Wr.SEND, rig.app.region(b"x").sge())
     while len(packet := wire.next_segment()[0]) <= 52:
         pass
     following = (int.from_bytes(packet[24:28]) + len(packet) - 52) % 2**32
-    redirect = bytes([5, 1, 0, 0, 10, 0, 0, 9]) + packet[:24] + struct.pack("!I", following)
+    kind, rest = bytes([5, 1]), bytes([10, 0, 0, 9]) + packet[:24] + struct.pack("!I", following)
+    redirect = kind + checksum(kind + rest) + rest + bytes(1400)
     bad, taken = paths.counter("bad_redirects"), paths.counter("redirects")
     wire.send(wire.ip(socket.IPPROTO_ICMP, redirect))
     wait_until(bad, "the count")

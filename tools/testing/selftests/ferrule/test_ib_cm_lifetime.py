@@ -10,7 +10,7 @@ import time
 from lib.cm_peer import RocePeer, cm_counter, expect_no_ids, ib_cm_counter
 from lib.ib_cm_wire import Kind, Message
 from lib.kernel import DEBUG_KERNEL, is_ours, set_value, starve_workers, unload
-from lib.ktap import LONG, SLOWDOWN, case, defer, equal, main, note, scope, wait_until
+from lib.ktap import LONG, REPEATS, SLOWDOWN, case, defer, equal, main, note, scope, wait_until
 from lib.mock_ib import PEER_LID, QPN, MockPort, af_ib
 from lib.rdma import free_port, rping, veth_pair, wait_for_listener
 from lib.ucma import Event
@@ -191,7 +191,7 @@ def unload_the_module(client, server, runs):
 @case(each=[delete_the_link, unload_the_module], timeout=3000)
 @case(each=[kill_the_client, delete_the_port], long=True, timeout=3000)
 def during_connects(act):
-    for _ in range(100 if LONG else 1):
+    for _ in range(REPEATS):
         with scope():
             client, server = veth_pair("rxe", "rxe")
             port = free_port()

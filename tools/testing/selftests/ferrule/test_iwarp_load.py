@@ -12,7 +12,7 @@ import time
 from lib.host import MAIN
 from lib.iwarp import Rig, configure, counter, link
 from lib.kernel import KernelLog, meminfo
-from lib.ktap import LONG, case, equal, main, note, scope, wait_until
+from lib.ktap import REPEATS, case, equal, main, note, scope, wait_until
 from lib.rdma import free_port, rping, veth_pair, wait_for_listener
 
 # Connections of one listener that have not yet been accepted.
@@ -85,7 +85,7 @@ def killed_during(workload, victim):
     serve, call = WORKLOADS[workload]
     before = [resources(client), resources(server)]
     delays = random.Random(0)
-    for _ in range(50 if LONG else 2):
+    for _ in range(max(REPEATS // 2, 2)):
         with scope():
             port, established = free_port(), counter(client, "established")
             processes = {"server": server.host.spawn(f"exec {serve} {server.ip4} -p {port}")}

@@ -37,6 +37,8 @@ use rdma_support::net::NetDevice;
 pub(super) const PORT: u32 = 1;
 /// The version of `<rdma/siw-abi.h>`.
 const ABI_VERSION: u32 = 1;
+/// We have no OUI, and programs take zero for an error. rxe does the same.
+const NO_VENDOR: u32 = 0xff_ffff;
 const DESCRIPTION: &[u8] = b"Ferrule iWARP adapter";
 
 pub(super) struct DeviceData<P> {
@@ -161,6 +163,7 @@ unsafe extern "C" fn query_device(
     let answer = bindings::ib_device_attr {
         // SAFETY: The device is valid, and its GUID does not change.
         sys_image_guid: unsafe { (*device).node_guid },
+        vendor_id: NO_VENDOR,
         device_cap_flags: bindings::ib_device_cap_flags_IB_DEVICE_MEM_MGT_EXTENSIONS as u64,
         kernel_cap_flags: bindings::ib_kernel_cap_flags_IBK_ALLOW_USER_UNREG.into(),
         page_size_cap: PAGE_SIZE as u64,

@@ -18,6 +18,10 @@ from .rdma import free_port, rping, rping_server, wait_for_listener
 PERFTEST_ITERATIONS = 50
 # It has no option for another.
 UDADDY_PORT = 7174
+SEED_EACH_TEST = """import random, unittest
+run = unittest.TestCase.run
+unittest.TestCase.run = lambda test, *rest: random.seed(test.id()) or run(test, *rest)
+"""
 
 
 def _contains(output, *patterns):
@@ -222,6 +226,8 @@ def _rdma_core_tests():
         if not re.match("test_(mlx5|efa|cuda)", file.name):
             data = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
             (tests / file.name.removesuffix(".gz")).write_bytes(data)
+    # Some tests skip or not by chance, so each device must get the same draws.
+    (tests / "run_tests.py").write_text(SEED_EACH_TEST + (tests / "run_tests.py").read_text())
     return tests
 
 

@@ -21,7 +21,8 @@ def free_port():
 def add_device(host, kind, netdev):
     """Adds a "ferrule", "siw" or "rxe" device until the scope ends. Returns its name."""
     name = f"{kind}{next(_devices)}"
-    host.run(f"rdma link add {name} type {kind} netdev {netdev}")
+    # Looking at the link brings its pending events forward, which would reach the new device.
+    host.run(f"ip link show dev {netdev} && rdma link add {name} type {kind} netdev {netdev}")
     defer(host.run, f"[ ! -e /sys/class/infiniband/{name} ] || rdma link delete {name}")
     return name
 

@@ -21,8 +21,8 @@ make_run_folder() {
 choose_accelerator() {
 	local verdict cpu=host
 	verdict=$CACHE/accelerator-$(digest </proc/sys/kernel/random/boot_id)
-	# A kernel without ACPI finds only one CPU in each socket.
-	QEMU=(qemu-system-x86_64 -nodefaults -display none -no-reboot -smp '2,sockets=2')
+	# Without ACPI, the default firmware shows the kernel only one CPU of each socket.
+	QEMU=(qemu-system-x86_64 -nodefaults -display none -no-reboot -smp 2 -bios qboot.rom)
 
 	if [[ ! -f $verdict ]]; then
 		if [[ -w /dev/kvm ]]; then

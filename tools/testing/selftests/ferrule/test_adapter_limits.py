@@ -11,7 +11,7 @@ from pathlib import Path
 from lib.adapter import Wire, host_socket, table, unseen_by_host
 from lib.host import MAIN
 from lib.iwarp import Rig, counted, counter
-from lib.kernel import DEBUG_KERNEL, DEBUGFS, KernelLog, meminfo, set_value, unload
+from lib.kernel import DEBUG_KERNEL, DEBUGFS, KernelLog, failing_allocation, meminfo, set_value, unload, workers
 from lib.ktap import REPEATS, case, equal, main, note, scope, wait_until
 from lib.iwarp_wire import REQUEST_KEY, Frame
 from lib.rdma import free_port, rping, rping_server, veth_pair
@@ -143,25 +143,17 @@ def each_allocation_fails(tasks, attempt):
     for name in "verbose", "ignore-gfp-wait":
         set_value(DEBUGFS / "failslab" / name, 0)
     for nth in itertools.count(1):
-        controls = [Path(task, "fail-nth") for task in tasks()]
+        failures = []
 
         @contextlib.contextmanager
-        def failing(controls=controls, nth=nth):
-            with contextlib.ExitStack() as stack:
-                files = [stack.enter_context(path.open("r+b", buffering=0)) for path in controls]
-                for file in files:
-                    file.write(b"%d" % nth)
-                try:
-                    yield
-                finally:
-                    for file in files:
-                        left.append(int(file.read(20)))
-                        file.write(b"0")
+        def failing(nth=nth, failures=failures):
+            with failing_allocation(nth, tasks()) as failure:
+                failures.append(failure)
+                yield
 
-        left = []
         with scope():
             attempt(failing)
-        if all(left):
+        if not failures[0].reached:
             note(f"{nth - 1} allocations")
             assert nth > 3
             return
@@ -215,10 +207,6 @@ def connect(rig):
 
 
 def accept(rig):
-    def workers():
-        names = Path("/proc").glob("[0-9]*/comm")
-        return [name.parent for name in names if name.read_text().startswith("kworker/u")]
-
     def attempt(failing):
         port = rig.listen()
         with failing(), contextlib.suppress(OSError):

@@ -9,8 +9,8 @@ import time
 
 from lib.cm_peer import RocePeer, cm_counter, expect_no_ids, ib_cm_counter
 from lib.ib_cm_wire import Kind, Message
-from lib.kernel import DEBUG_KERNEL, is_ours, set_value, starve_workers, unload
-from lib.ktap import LONG, REPEATS, SLOWDOWN, case, defer, equal, main, note, scope, wait_until
+from lib.kernel import DEBUG_KERNEL, failing_allocation, is_ours, set_value, unload, workers
+from lib.ktap import LONG, REPEATS, SLOWDOWN, case, equal, main, note, scope, wait_until
 from lib.mock_ib import PEER_LID, QPN, MockPort, af_ib
 from lib.rdma import free_port, rping, veth_pair, wait_for_listener
 from lib.ucma import Event
@@ -207,20 +207,15 @@ def during_connects(act):
 
 def failing_in_turn(prepare):
     """prepare() returns a call. Fails its first allocation, then its second... Counts the ENOMEMs."""
-    control = open("/proc/thread-self/fail-nth", "r+b", buffering=0)
-    defer(control.close)
     failures = 0
     for nth in range(1, 100):
         call, error = prepare(), None
-        control.write(b"%d" % nth)
-        try:
-            call()
-        except OSError as raised:
-            error = raised.errno
-        control.seek(0)
-        unspent = int(control.read())
-        control.write(b"0")
-        if unspent:
+        with failing_allocation(nth) as failure:
+            try:
+                call()
+            except OSError as raised:
+                error = raised.errno
+        if not failure.reached:
             equal(error, None)
             return failures
         failures += error == errno.ENOMEM
@@ -229,7 +224,7 @@ def failing_in_turn(prepare):
 
 if DEBUG_KERNEL:
 
-    @case(debug=True, long=True)
+    @case(debug=True)
     def every_allocation_may_fail():
         set_value("/sys/kernel/debug/failslab/verbose", 0)
         port = MockPort()
@@ -256,14 +251,19 @@ if DEBUG_KERNEL:
         expect_no_ids()
 
     @case(debug=True)
-    def message_without_memory_is_counted_and_its_retry_served():
+    def message_without_memory_is_counted_and_the_next_served():
+        set_value("/sys/kernel/debug/failslab/verbose", 0)
         port = MockPort()
         listener, dropped = port.listen(), ib_cm_counter("no_memory")
         request = port.request(listener.service, af_ib())
-        with scope():
-            starve_workers(sleepers=True)
-            port.send(request)
-            wait_until(lambda: ib_cm_counter("no_memory") > dropped, "the drop")
+        # The MAD layer makes a few allocations first, and drops the message itself if one fails.
+        for nth in range(1, 20):
+            with failing_allocation(nth, workers()):
+                port.send(request.but(service_id=1))
+                port.receive(0.2)
+            if ib_cm_counter("no_memory") > dropped:
+                break
+        assert ib_cm_counter("no_memory") > dropped
         port.send(request)
         listener.next_request()
 

@@ -18,7 +18,7 @@ from lib.cm_shell import (
     iw_cm_ids,
 )
 from lib.host import MAIN
-from lib.kernel import DEBUG_KERNEL, KernelLog, Trace, set_value
+from lib.kernel import DEBUG_KERNEL, KernelLog, Trace, failing_allocation, set_value
 from lib.ktap import LONG, case, defer, equal, main, note, scope, shared, wait_until
 from lib.rdma import free_port, veth_pair, wait_for_listener
 
@@ -315,17 +315,12 @@ def traces_upcalls_and_state_changes():
 
 def each_allocation_fails_in_turn(shell, prepare):
     """prepare() returns a command. Runs it with the first allocation failing, then the second..."""
-    control = open("/proc/thread-self/fail-nth", "r+b", buffering=0)
-    defer(control.close)
     failures = []
     for nth in range(1, 100):
         command = prepare()
-        control.write(b"%d" % nth)
-        error = shell.error(command)
-        control.seek(0)
-        unspent = int(control.read())
-        control.write(b"0")
-        if unspent:
+        with failing_allocation(nth) as failure:
+            error = shell.error(command)
+        if not failure.reached:
             equal(error, None, command)
             return failures
         failures.append(error)

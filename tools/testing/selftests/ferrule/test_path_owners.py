@@ -12,7 +12,7 @@ import traceback
 from lib import gateways, ucma
 from lib.gateways import FAR, Site, Tap, load_hardware_like_rxe, new_mac
 from lib.host import MAIN
-from lib.kernel import DEBUG_KERNEL, DEBUGFS, KernelLog, Trace, set_value, starve_workers, unload
+from lib.kernel import DEBUG_KERNEL, DEBUGFS, KernelLog, Trace, failing_allocation, set_value, starve_workers, unload
 from lib.ktap import case, defer, equal, main, note, scope, shared, wait_until
 from lib.paths import (
     PARAMETERS,
@@ -388,7 +388,7 @@ def another_process_qp_is_not_retargeted():
 def idle_neighbour_outlives_the_collector():
     site = the_site()
     client, peer = site.add_host("idle", "near", 32, rdma=False), site.neighbour
-    gateways.tune_neighbours(client, 4, gc_stale_time=1)
+    gateways.sysctl(client.host, ipv4__neigh__eth0__gc_stale_time=1)
     set_value("/proc/sys/net/ipv4/neigh/default/gc_thresh1", 0)
     # The collector runs twice in this time, from its next run on.
     set_value("/proc/sys/net/ipv4/neigh/default/base_reachable_time_ms", 500)
@@ -481,20 +481,17 @@ if DEBUG_KERNEL:
         site = the_site()
         set_value(DEBUGFS / "failslab/verbose", 0)
         errors = []
-        with open("/proc/thread-self/fail-nth", "r+b", buffering=0) as control:
-            for nth in range(1, 100):
-                with scope():
-                    caller = resolved(site.client, site.neighbour, free_port(), events=True)
-                    control.write(b"%d" % nth)
+        for nth in range(1, 100):
+            with scope():
+                caller = resolved(site.client, site.neighbour, free_port(), events=True)
+                with failing_allocation(nth) as failure:
                     error = refusal(caller.connect, next(qp_numbers))
-                    unspent = int(os.pread(control.fileno(), 16, 0))
-                    control.write(b"0")
-                equal(path(site.client, site.neighbour), None, "the path of a destroyed id")
-                if unspent:
-                    break
-                errors.append(error)
+            equal(path(site.client, site.neighbour), None, "the path of a destroyed id")
+            if not failure.reached:
+                break
+            errors.append(error)
         # The reporter, the path, its two tree nodes and the watch.
-        assert unspent and errors.count(errno.ENOMEM) >= 5, errors
+        assert not failure.reached and errors.count(errno.ENOMEM) >= 5, errors
 
 
 main()

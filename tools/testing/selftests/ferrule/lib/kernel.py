@@ -4,6 +4,7 @@
 import contextlib
 import os
 import time
+import types
 from pathlib import Path
 
 from .host import MAIN
@@ -93,6 +94,34 @@ class Trace:
         return [line for line in lines if not line.startswith("#")]
 
 
+def workers():
+    """Returns the /proc folders of the workers of unbound queues."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "comm").read_text().startswith("kworker/u"):
+                found.append(process)
+    return found
+
+
+@contextlib.contextmanager
+def failing_allocation(nth, tasks=("/proc/thread-self",)):
+    """Fails each task's nth allocation. Afterwards `reached` says whether any got that far."""
+    result = types.SimpleNamespace(reached=False)
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(open(f"{task}/fail-nth", "r+b", 0)) for task in tasks]
+        for file in files:
+            file.write(b"%d" % nth)
+        try:
+            yield result
+        finally:
+            for file in files:
+                # A worker may have ended meanwhile.
+                with contextlib.suppress(ProcessLookupError):
+                    result.reached |= not int(file.read(20))
+                    file.write(b"0")
+
+
 def _mark_workers(fail):
     """kthreadd comes first, as new workers inherit its mark."""
     for process in sorted(Path("/proc").glob("[0-9]*"), key=lambda process: int(process.name)):
@@ -102,9 +131,9 @@ def _mark_workers(fail):
                 (process / "make-it-fail").write_text(str(fail))
 
 
-def starve_workers(sleepers=False):
-    """Fails the atomic allocations of unbound queues' workers, or all, until the scope ends."""
-    settings = {"verbose": 0, "task-filter": 1, "times": -1, "ignore-gfp-wait": int(not sleepers)}
+def starve_workers():
+    """Fails the atomic allocations of unbound queues' workers until the scope ends."""
+    settings = {"verbose": 0, "task-filter": 1, "times": -1}
     for name, value in settings.items():
         set_value(DEBUGFS / "failslab" / name, value)
     defer(_mark_workers, 0)

@@ -12,7 +12,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from .ktap import defer, equal, shared, wait_until
+from .ktap import defer, equal, scope, shared, wait_until
 from .rdma import free_port, rping, rping_server, wait_for_listener
 
 PERFTEST_ITERATIONS = 50
@@ -33,12 +33,12 @@ def _wait_for_tcp_listener(host, port):
     wait_until(lambda: host.run(f"ss -Hltn sport = {port}"), f"a TCP listener on {port}", 60)
 
 
-def _exchange(client, server, serve, call):
+def _exchange(client, server, serve, call, timeout=120):
     """Runs two commands, which end in the option for a port. Returns their outputs."""
     port = free_port()
     listener = server.host.spawn(f"{serve} {port}")
     wait_for_listener(server.host, port, listener)
-    return client.host.run(f"{call} {port}", 120), listener.wait()
+    return client.host.run(f"{call} {port}", timeout), listener.wait()
 
 
 def _link_bytes(node):
@@ -142,7 +142,7 @@ def rcopy(client, server):
     listener.kill()
 
 
-def perftest(client, server, program, size, options=""):
+def perftest(client, server, program, size, options="", timeout=120):
     options = f"-R -F -n {PERFTEST_ITERATIONS} -s {size} {options}"
     with crossing(client, server, PERFTEST_ITERATIONS * size):
         output, _ = _exchange(
@@ -150,6 +150,7 @@ def perftest(client, server, program, size, options=""):
             server,
             f"{program} -d {server.device} --bind_source_ip {server.ip4} {options} -p",
             f"{program} -d {client.device} {options} {server.ip4} -p",
+            timeout,
         )
     # The figures in this row mean nothing under emulation.
     _contains(output, rf"^ {size} +{PERFTEST_ITERATIONS}(\s+[\d.inf]+){{3}}")
@@ -161,6 +162,21 @@ def _perftest_case(name, program, size, options=""):
 
     run.__name__ = name
     return run
+
+
+def send_bw_events(client, server):
+    """On iWARP this program can hang by itself, so it gets several tries.
+
+    The client needs a credit for its last Send. If it looks before the server has
+    woken to write one, it sleeps for a completion that only that Send would give.
+    """
+    for tries_left in reversed(range(10)):
+        try:
+            with scope():
+                return perftest(client, server, "ib_send_bw", 4096, "-e", timeout=8)
+        except AssertionError as error:
+            if not (tries_left and "timed out waiting for its end" in str(error)):
+                raise
 
 
 write_bw = _perftest_case("write_bw", "ib_write_bw", 65536)
@@ -176,7 +192,7 @@ PERFTESTS = [
     _perftest_case("send_bw_srq", "ib_send_bw", 65536, "--use-srq"),
     _perftest_case("send_lat_events", "ib_send_lat", 2, "-e"),
     _perftest_case("read_lat_events", "ib_read_lat", 2, "-e"),
-    _perftest_case("send_bw_events", "ib_send_bw", 4096, "-e"),
+    send_bw_events,
 ]
 
 

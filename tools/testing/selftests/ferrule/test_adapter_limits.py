@@ -140,8 +140,6 @@ def taken_away_under(load, teardown):
 
 def each_allocation_fails(tasks, attempt):
     """Makes attempt() with the tasks' first allocation failing, then their second, and so on."""
-    for name in "verbose", "ignore-gfp-wait":
-        set_value(DEBUGFS / "failslab" / name, 0)
     for nth in itertools.count(1):
         failures = []
 

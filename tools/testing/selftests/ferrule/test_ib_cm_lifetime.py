@@ -226,7 +226,6 @@ if DEBUG_KERNEL:
 
     @case(debug=True)
     def every_allocation_may_fail():
-        set_value("/sys/kernel/debug/failslab/verbose", 0)
         port = MockPort()
         listener = port.listen()
 
@@ -252,7 +251,6 @@ if DEBUG_KERNEL:
 
     @case(debug=True)
     def message_without_memory_is_counted_and_the_next_served():
-        set_value("/sys/kernel/debug/failslab/verbose", 0)
         port = MockPort()
         listener, dropped = port.listen(), ib_cm_counter("no_memory")
         request = port.request(listener.service, af_ib())

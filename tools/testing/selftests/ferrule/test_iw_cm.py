@@ -331,7 +331,6 @@ if DEBUG_KERNEL:
 
     @case(debug=True)
     def every_allocation_may_fail():
-        set_value("/sys/kernel/debug/failslab/verbose", 0)
         shell = mock_shell()
         listener, _ = shell.listen()
         no_memory = counter("requests_without_memory")

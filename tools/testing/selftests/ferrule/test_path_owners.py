@@ -479,7 +479,6 @@ if DEBUG_KERNEL:
     @case(debug=True)
     def each_allocation_of_a_new_path_may_fail():
         site = the_site()
-        set_value(DEBUGFS / "failslab/verbose", 0)
         errors = []
         for nth in range(1, 100):
             with scope():

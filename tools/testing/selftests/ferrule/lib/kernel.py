@@ -108,6 +108,8 @@ def workers():
 def failing_allocation(nth, tasks=("/proc/thread-self",)):
     """Fails each task's nth allocation. Afterwards `reached` says whether any got that far."""
     result = types.SimpleNamespace(reached=False)
+    for name in "verbose", "ignore-gfp-wait":
+        set_value(DEBUGFS / "failslab" / name, 0)
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(open(f"{task}/fail-nth", "r+b", 0)) for task in tasks]
         for file in files:

@@ -5,10 +5,12 @@ import json
 import re
 
 from lib.kernel import kernel_memory
+from lib.ktap import scope
 from lib.paths import idle_connections
 from lib.rdma import Node, free_port, wait_for_listener
 
 SECONDS = 2
+WARM_UP = 100
 
 
 def perftest(client: Node, server: Node, program: str, size: int, options: str) -> list[float]:
@@ -61,6 +63,13 @@ def connect(client: Node, server: Node, count: int) -> float:
     return float(caller.output.split()[-1])
 
 
+def set_up_time(client: Node, server: Node, count: int) -> float:
+    """As connect, once the emulator has translated the code of the modules just loaded."""
+    with scope():
+        connect(client, server, WARM_UP)
+    return connect(client, server, count)
+
+
 def memory_per_connection(client: Node, server: Node, count: int) -> float:
     """KiB of slab and vmalloc memory for both ends of an idle connection."""
     before = kernel_memory()
@@ -74,6 +83,6 @@ def cmtime(client: Node, server: Node, count: int, with_qps: bool) -> float:
     listener = server.host.spawn(f"cmtime -b {server.ip4} -p {port} -c {count}")
     wait_for_listener(server.host, port, listener)
     output = client.host.run(f"cmtime -s {server.ip4} -p {port} -c {count}", timeout=600)
-    totals = re.findall(r"^full connect\D*([\d.]+)", output, re.MULTILINE)
+    totals = re.findall(r"^full connect +\d+ +(\d+)", output, re.MULTILINE)
     assert len(totals) == 2, output
     return float(totals[0 if with_qps else 1]) / 1000

@@ -81,7 +81,7 @@ def data_path() -> Iterator[Measure]:
 
 
 def microseconds_each(count: int) -> Probe:
-    return lambda client, server: probes.connect(client, server, count) / count * 1e6
+    return lambda client, server: probes.set_up_time(client, server, count) / count * 1e6
 
 
 def tcp_beside_idle_connections(client: Node, server: Node) -> float:
@@ -93,7 +93,7 @@ def connections() -> Iterator[Measure]:
     for with_qps, label in (True, "with"), (False, "without"):
         series = against_c(partial(probes.cmtime, count=1000, with_qps=with_qps))
         yield Measure(f"cmtime on rxe, {label} QPs", "ms", series, 1, lower_is_better=True)
-    series = against_siw(lambda client, server: 1000 / probes.connect(client, server, 1000))
+    series = against_siw(lambda client, server: 1000 / probes.set_up_time(client, server, 1000))
     yield Measure("iWARP set-up", "connections/s", series, 1)
     memory = partial(probes.memory_per_connection, count=1000)
     for kind, peers in ("ferrule", against_siw(memory)), ("rxe", against_c(memory)):

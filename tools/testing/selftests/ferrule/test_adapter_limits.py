@@ -11,7 +11,16 @@ from pathlib import Path
 from lib.adapter import Wire, host_socket, table, unseen_by_host
 from lib.host import MAIN
 from lib.iwarp import Rig, counted, counter
-from lib.kernel import DEBUG_KERNEL, DEBUGFS, KernelLog, failing_allocation, meminfo, set_value, unload, workers
+from lib.kernel import (
+    DEBUG_KERNEL,
+    DEBUGFS,
+    KernelLog,
+    failing_allocation,
+    meminfo,
+    set_value,
+    unload,
+    workers,
+)
 from lib.ktap import REPEATS, case, equal, main, note, scope, wait_until
 from lib.iwarp_wire import REQUEST_KEY, Frame
 from lib.rdma import free_port, rping, rping_server, veth_pair

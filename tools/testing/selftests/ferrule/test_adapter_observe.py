@@ -102,7 +102,9 @@ def caller_without_a_path_is_counted_and_logged():
     set_value(paths.PARAMETERS / "max_paths", 0)
     with counted(rig.node, "accept_failures"), refused(errno.ECONNRESET):
         rig.dial(port).socket.recv(1)
-    assert f"reset a caller of {rig.node.ip4}:{port}" in log.text and "max_paths" in log.text, log.text
+    assert f"reset a caller of {rig.node.ip4}:{port}" in log.text and "max_paths" in log.text, (
+        log.text
+    )
 
 
 def add_ipsec_policy(rig):

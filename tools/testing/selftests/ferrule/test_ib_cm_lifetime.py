@@ -256,7 +256,7 @@ if DEBUG_KERNEL:
         request = port.request(listener.service, af_ib())
         # The MAD layer makes a few allocations first, and drops the message itself if one fails.
         for nth in range(1, 20):
-            with failing_allocation(nth, workers()):
+            with failing_allocation(nth, workers("kworker/u")):
                 port.send(request.but(service_id=1))
                 port.receive(0.2)
             if ib_cm_counter("no_memory") > dropped:

@@ -12,7 +12,16 @@ import traceback
 from lib import gateways, ucma
 from lib.gateways import FAR, Site, Tap, load_hardware_like_rxe, new_mac
 from lib.host import MAIN
-from lib.kernel import DEBUG_KERNEL, DEBUGFS, KernelLog, Trace, failing_allocation, set_value, starve_workers, unload
+from lib.kernel import (
+    DEBUG_KERNEL,
+    DEBUGFS,
+    KernelLog,
+    Trace,
+    failing_allocation,
+    set_value,
+    starve_workers,
+    unload,
+)
 from lib.ktap import case, defer, equal, main, note, scope, shared, wait_until
 from lib.paths import (
     PARAMETERS,

@@ -62,7 +62,8 @@ use kernel::{
 use rdma_support::{
     counters,
     net::NetDevice,
-    pr_info_ratelimited, //
+    pr_info_ratelimited,
+    random, //
 };
 
 counters! {
@@ -146,6 +147,9 @@ impl Drop for Charge {
 /// A protection domain.
 pub(crate) struct Pd {
     pub(super) domain: Domain,
+    /// It starts at random, so that no other process can name a pair when it connects, and counts
+    /// up, because `ib_core` spends a kilobyte on each number that has no neighbours.
+    pub(super) last_qp_number: Atomic<u32>,
     _charge: Charge,
 }
 
@@ -234,6 +238,7 @@ impl Provider for Rnic {
     fn create_pd(&self) -> Result<Pd> {
         Ok(Pd {
             domain: Domain(self.device.tables.serial()),
+            last_qp_number: Atomic::new(random::u32()),
             _charge: Charge::new(&self.device, Resource::Domain)?,
         })
     }

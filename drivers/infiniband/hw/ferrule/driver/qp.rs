@@ -206,6 +206,7 @@ impl QpOwner {
         {
             return Err(EINVAL);
         }
+        let last = &setup.pd.last_qp_number;
         let receives = match setup.receives {
             Receives::Own(ring) => ReceiveQueue::new(device, domain, ring, None)?,
             Receives::Shared(srq) => srq.queue.clone(),
@@ -228,8 +229,9 @@ impl QpOwner {
             job <- new_job!(queue),
         });
         let qp = Arc::pin_init(qp, GFP_KERNEL)?;
-        qp.number
-            .store(insert_anywhere(&device.tables.queue_pairs, &qp)?, Relaxed);
+        let number = insert_anywhere(&device.tables.queue_pairs, &qp, Some(last.load(Relaxed)))?;
+        last.store(number, Relaxed);
+        qp.number.store(number, Relaxed);
         Ok(Self {
             qp,
             _charge: charge,

@@ -101,7 +101,7 @@ impl RegionOwner {
             staged <- new_spinlock_irq!(staged),
         });
         let region = Arc::pin_init(region, GFP_KERNEL)?;
-        let index = insert_anywhere(&device.tables.regions, &region)?;
+        let index = insert_anywhere(&device.tables.regions, &region, None)?;
         let stag = (index << KEY_BITS) | (random::u32() >> (u32::BITS - KEY_BITS));
         let grant = Grant {
             domain,

@@ -65,13 +65,18 @@ impl Tables {
     }
 }
 
-/// Enters `value` under an unused number that a peer cannot guess, and returns that.
+/// Enters `value` under the number that follows `after` if that is given and unused, or else under
+/// one that nobody can guess. Returns the number.
 pub(super) fn insert_anywhere<T: Send + Sync>(
     table: &RcuMap<u32, Arc<T>>,
     value: &Arc<T>,
+    mut after: Option<u32>,
 ) -> Result<u32> {
     for _ in 0..ATTEMPTS {
-        let number = (random::u32() & NUMBER_MASK).max(FIRST_NUMBER);
+        let number = after
+            .take()
+            .map_or_else(random::u32, |it| it.wrapping_add(1));
+        let number = (number & NUMBER_MASK).max(FIRST_NUMBER);
         match table.insert(number, value.clone(), GFP_KERNEL) {
             Err(EEXIST) => {}
             result => return result.map(|()| number),

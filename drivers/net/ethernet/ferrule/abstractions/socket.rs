@@ -159,6 +159,9 @@ impl Socket {
     pub(crate) fn connect(&self, peer: SocketAddr) -> Result {
         let (mut peer, flags) = (to_sockaddr(peer), bindings::O_NONBLOCK as c_int);
         let peer = (&raw mut peer).cast();
+        // The caller speaks first, so the handshake's last ACK can travel with its data.
+        // SAFETY: It is a TCP socket, and not locked.
+        unsafe { bindings::tcp_sock_set_quickack(self.sk(), 0) };
         // SAFETY: The socket is valid, and the address has that size.
         to_result(unsafe { bindings::kernel_connect(self.0.as_ptr(), peer, STORAGE_SIZE, flags) })
             .or_else(|error| match error {

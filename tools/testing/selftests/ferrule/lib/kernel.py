@@ -94,12 +94,12 @@ class Trace:
         return [line for line in lines if not line.startswith("#")]
 
 
-def workers():
-    """Returns the /proc folders of the workers of unbound queues."""
+def workers(name="kworker/"):
+    """Returns the /proc folders of the workers whose names start so."""
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if (process / "comm").read_text().startswith("kworker/u"):
+            if (process / "comm").read_text().startswith(name):
                 found.append(process)
     return found
 
@@ -158,7 +158,7 @@ def kernel_memory():
         Path("/proc/sys/vm/drop_caches").write_text("2")
         for cache in Path("/sys/kernel/slab").glob("*/shrink"):
             cache.write_text("1")
-        readings.append(meminfo("SUnreclaim") + meminfo("VmallocUsed"))
+        readings.append(meminfo("Slab") + meminfo("VmallocUsed"))
         return len(readings) > 1 and abs(readings[-1] - readings[-2]) < 100
 
     wait_until(settled, "memory use to settle", 120)

@@ -17,7 +17,6 @@ from lib.kernel import (
     KernelLog,
     failing_allocation,
     meminfo,
-    set_value,
     unload,
     workers,
 )

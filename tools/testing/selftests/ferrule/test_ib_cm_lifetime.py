@@ -9,7 +9,7 @@ import time
 
 from lib.cm_peer import RocePeer, cm_counter, expect_no_ids, ib_cm_counter
 from lib.ib_cm_wire import Kind, Message
-from lib.kernel import DEBUG_KERNEL, failing_allocation, is_ours, set_value, unload, workers
+from lib.kernel import DEBUG_KERNEL, failing_allocation, is_ours, unload, workers
 from lib.ktap import LONG, REPEATS, SLOWDOWN, case, equal, main, note, scope, wait_until
 from lib.mock_ib import PEER_LID, QPN, MockPort, af_ib
 from lib.rdma import free_port, rping, veth_pair, wait_for_listener

@@ -19,7 +19,7 @@ from lib.cm_shell import (
 )
 from lib.host import MAIN
 from lib.kernel import DEBUG_KERNEL, KernelLog, Trace, failing_allocation, set_value
-from lib.ktap import LONG, case, defer, equal, main, note, scope, shared, wait_until
+from lib.ktap import LONG, case, equal, main, note, scope, shared, wait_until
 from lib.rdma import free_port, veth_pair, wait_for_listener
 
 ADDRESS = "192.0.2.9"

@@ -14,7 +14,6 @@ from lib.gateways import FAR, Site, Tap, load_hardware_like_rxe, new_mac
 from lib.host import MAIN
 from lib.kernel import (
     DEBUG_KERNEL,
-    DEBUGFS,
     KernelLog,
     Trace,
     failing_allocation,

@@ -72,6 +72,8 @@ def set_up_time(client: Node, server: Node, count: int) -> float:
 
 def memory_per_connection(client: Node, server: Node, count: int) -> float:
     """KiB of slab and vmalloc memory for both ends of an idle connection."""
+    # The first ones also pay for worker threads and tables.
+    connect(client, server, count)
     before = kernel_memory()
     connect(client, server, count)
     return float(kernel_memory() - before) / count

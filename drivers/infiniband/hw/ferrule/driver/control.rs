@@ -47,6 +47,7 @@ use crate::{
         }, //
     }, //
 };
+use core::num::NonZero;
 use ferrule::{
     ActOpenReq,
     Adapter,
@@ -72,12 +73,11 @@ const CONSUMER_MS: i64 = 120_000;
 
 /// What an endpoint holds for its state machine. All of it is let go of before `Closed`.
 struct Holdings {
-    ends: Ends,
     id: Option<CmId>,
     qp: Option<Arc<Qp>>,
     ticket: Option<Ticket>,
     /// When the timer is due, by [`now_ms`].
-    deadline: Option<u64>,
+    deadline: Option<NonZero<u64>>,
 }
 
 pub(super) struct Control {
@@ -86,11 +86,10 @@ pub(super) struct Control {
 }
 
 impl Control {
-    fn new(ends: Ends, ticket: Option<Ticket>) -> Self {
+    fn new(ticket: Option<Ticket>) -> Self {
         Self {
             state: State::Closed,
             holdings: Holdings {
-                ends,
                 id: None,
                 qp: None,
                 ticket,
@@ -174,16 +173,20 @@ impl Endpoint {
     }
 
     pub(super) fn expire(self: &Arc<Self>) {
-        self.drive(
-            |state, fx| match fx.holdings.deadline.map(|it| it.saturating_sub(now_ms())) {
+        self.drive(|state, fx| {
+            match fx
+                .holdings
+                .deadline
+                .map(|it| it.get().saturating_sub(now_ms()))
+            {
                 None => {}
                 Some(0) => state.handle(Input::Timeout, fx),
                 // This run was meant for an earlier setting.
                 Some(left) => self
                     .timer
                     .schedule_after(self, Delta::from_millis(left as i64)),
-            },
-        );
+            }
+        });
     }
 
     pub(super) fn connect(
@@ -194,12 +197,7 @@ impl Endpoint {
         wish: Depths,
         private: &[u8],
     ) -> Result {
-        let (local, peer) = (request.local, request.peer);
-        let endpoint = Self::new(
-            &qp.device,
-            Kind::Reply,
-            Control::new(Ends { local, peer }, None),
-        )?;
+        let endpoint = Self::new(&qp.device, Kind::Reply, Control::new(None))?;
         let client = endpoint.client()?;
         endpoint.drive(|state, fx| {
             fx.bind(id, qp)?;
@@ -211,7 +209,6 @@ impl Endpoint {
                 fx.release_queue_pair();
                 fx.set_timer(None);
             })?;
-            fx.holdings.ends.local = tid.local();
             endpoint.tid.populate(tid);
             *state = next;
             Ok(())
@@ -224,12 +221,7 @@ impl Endpoint {
         tid: &Tid,
         ticket: Ticket,
     ) -> Result<Arc<dyn ferrule::Endpoint>> {
-        let (local, peer) = (tid.local(), tid.peer());
-        let endpoint = Self::new(
-            device,
-            Kind::Request,
-            Control::new(Ends { local, peer }, Some(ticket)),
-        )?;
+        let endpoint = Self::new(device, Kind::Request, Control::new(Some(ticket)))?;
         let client = endpoint.client()?;
         endpoint.tid.populate(tid.clone());
         endpoint.drive(|state, fx| *state = State::incoming(fx));
@@ -260,6 +252,14 @@ impl Endpoint {
 }
 
 impl Step<'_> {
+    /// The addresses. Every state but the first `Closed` has them.
+    fn ends(&self) -> Option<Ends> {
+        self.endpoint.tid.as_ref().map(|tid| Ends {
+            local: tid.local(),
+            peer: tid.peer(),
+        })
+    }
+
     fn bind(&mut self, id: CmId, qp: Arc<Qp>) -> Result {
         qp.bind(self.endpoint)?;
         (self.holdings.id, self.holdings.qp) = (Some(id), Some(qp));
@@ -303,10 +303,8 @@ impl Effects for Step<'_> {
     }
 
     fn offer(&mut self, depths: Depths, private: &[u8]) -> bool {
-        let Holdings { ticket, ends, .. } = &mut *self.holdings;
-        ticket
-            .as_mut()
-            .is_some_and(|it| it.offer(self.endpoint, *ends, depths, private).is_ok())
+        let ticket = self.holdings.ticket.as_ref().zip(self.ends());
+        ticket.is_some_and(|(it, ends)| it.offer(self.endpoint, ends, depths, private).is_ok())
     }
 
     fn leave_listener(&mut self) {
@@ -354,9 +352,8 @@ impl Effects for Step<'_> {
     }
 
     fn report(&mut self, event: Event<'_>) -> bool {
-        let Holdings { id, ends, .. } = &*self.holdings;
-        id.as_ref()
-            .is_some_and(|id| id.report(event, *ends).is_ok())
+        let id = self.holdings.id.as_ref().zip(self.ends());
+        id.is_some_and(|(id, ends)| id.report(event, ends).is_ok())
     }
 
     fn set_timer(&mut self, wait: Option<Wait>) {
@@ -365,7 +362,8 @@ impl Effects for Step<'_> {
             Wait::Consumer => Delta::from_millis(CONSUMER_MS),
             Wait::Grace => Delta::from_millis(GRACE_MS),
         });
-        self.holdings.deadline = delay.map(|it| now_ms() + it.as_millis() as u64);
+        self.holdings.deadline =
+            delay.and_then(|it| NonZero::new(now_ms() + it.as_millis() as u64));
         self.endpoint.timer.cancel();
         delay.inspect(|delay| self.endpoint.timer.schedule_after(self.endpoint, *delay));
     }
@@ -384,7 +382,9 @@ impl Effects for Step<'_> {
             Notice::TimedOut => &counters.mpa_timeouts,
         };
         trouble.inc();
-        let Ends { local, peer } = self.holdings.ends;
+        let Some(Ends { local, peer }) = self.ends() else {
+            return;
+        };
         pr_info_ratelimited!(
             "{}: MPA between {local:?} and {peer:?} fails: {notice:?}\n",
             &*device.name

@@ -50,24 +50,22 @@ struct Listener {
 /// One connection's place among its listener's unaccepted ones.
 pub(super) struct Ticket {
     listener: Arc<Listener>,
-    /// Its key among the offers, once it has been offered.
-    token: Option<usize>,
+    /// Its key among the offers. `iw_cm` may drop an event without a word, so it gets this and no
+    /// reference.
+    token: usize,
 }
 
 impl Ticket {
     /// Passes the connection's request to the consumer.
     pub(super) fn offer(
-        &mut self,
+        &self,
         endpoint: &Arc<Endpoint>,
         ends: Ends,
         depths: Depths,
         private: &[u8],
     ) -> Result {
-        let tables = &self.listener.device.tables;
-        // `iw_cm` may drop an event without a word, so it gets a token and no reference.
-        let token = tables.serial() as usize;
+        let (tables, token) = (&self.listener.device.tables, self.token);
         tables.offers.insert(token, endpoint.clone(), GFP_KERNEL)?;
-        self.token = Some(token);
         let id = self.listener.id.lock();
         id.as_ref()
             .ok_or(ECONNREFUSED)?
@@ -78,9 +76,7 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.listener.unaccepted.fetch_sub(1, Relaxed);
-        if let Some(token) = &self.token {
-            self.listener.device.tables.offers.remove(token);
-        }
+        self.listener.device.tables.offers.remove(&self.token);
     }
 }
 
@@ -92,7 +88,7 @@ impl ferrule::Server for Server {
         let others = listener.unaccepted.fetch_add(1, Relaxed);
         let ticket = Ticket {
             listener: listener.clone(),
-            token: None,
+            token: listener.device.tables.serial() as usize,
         };
         if others >= listener.limit {
             listener.device.counters.backlog_drops.inc();

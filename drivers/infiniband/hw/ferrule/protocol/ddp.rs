@@ -255,7 +255,7 @@ impl Segment {
 #[derive(Clone, Copy)]
 pub(crate) struct RawHeader {
     bytes: [u8; READ_REQUEST_LEN],
-    len: usize,
+    len: u8,
 }
 
 impl RawHeader {
@@ -267,9 +267,11 @@ impl RawHeader {
     /// Appends `bytes`, unless no header is that long.
     #[inline(always)]
     pub(crate) fn push(&mut self, bytes: &[u8]) {
-        if let Some(room) = self.bytes.get_mut(self.len..self.len + bytes.len()) {
+        let len = usize::from(self.len);
+        if let Some(room) = self.bytes.get_mut(len..len + bytes.len()) {
             room.copy_from_slice(bytes);
-            self.len += bytes.len();
+            // CAST: It fitted the array.
+            self.len += bytes.len() as u8;
         }
     }
 
@@ -284,10 +286,10 @@ impl RawHeader {
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        self.bytes.get(..self.len).unwrap_or_default()
+        self.bytes.get(..self.len.into()).unwrap_or_default()
     }
 
     pub(crate) fn is_read_request(&self) -> bool {
-        self.len == READ_REQUEST_LEN
+        usize::from(self.len) == READ_REQUEST_LEN
     }
 }

@@ -9,25 +9,17 @@
 #include <linux/tracepoint.h>
 
 TRACE_EVENT(ferrule_cpl,
-	TP_PROTO(const char *adapter, u8 opcode, u32 id, const char *text),
-
-	TP_ARGS(adapter, opcode, id, text),
-
-	TP_STRUCT__entry(
-		__string(adapter, adapter)
-		__string(text, text)
-		__field(u32, id)
-		__field(u8, opcode)
-	),
-
-	TP_fast_assign(
-		__assign_str(adapter);
-		__assign_str(text);
-		__entry->id = id;
-		__entry->opcode = opcode;
-	),
-
-	TP_printk("%s %s", __get_str(adapter), __get_str(text))
+	    TP_PROTO(const char *adapter, u8 opcode, u32 id, const char *text),
+	    TP_ARGS(adapter, opcode, id, text),
+	    TP_STRUCT__entry(__string(adapter, adapter)
+			     __string(text, text)
+			     __field(u32, id)
+			     __field(u8, opcode)),
+	    TP_fast_assign(__assign_str(adapter);
+			   __assign_str(text);
+			   __entry->id = id;
+			   __entry->opcode = opcode;),
+	    TP_printk("%s %s", __get_str(adapter), __get_str(text))
 );
 
 #endif

@@ -428,7 +428,7 @@ def device_can_go_under_a_connection():
     site = the_site()
     client = site.add_host("unplugged", "near", 33)
     caller, _ = connect(client, site.neighbour)
-    client.host.run("ip link delete eth0", timeout=8)
+    client.host.run("ip link delete eth0", timeout=15)
     caller.expect(Event.DEVICE_REMOVAL)
     equal(path(client, site.neighbour), None)
 

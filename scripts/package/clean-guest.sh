@@ -23,7 +23,7 @@ boot_disk() {
 
 	choose_accelerator "$1"
 	in_root -- timeout 600 "${QEMU[@]}" -m 2048 -serial "file:$(sandboxed "$log")" \
-		-virtfs "local,path=$(sandboxed "$DISK"),mount_tag=/dev/root,security_model=none,multidevs=remap" \
+		-virtfs "local,id=root,path=$(sandboxed "$DISK"),mount_tag=/dev/root,security_model=none,multidevs=remap" \
 		-kernel "$(sandboxed "$1")" -append "$KERNEL_ARGUMENTS root=/dev/root rootfstype=9p rw \
 			rootflags=trans=virtio,msize=512000,cache=loose init=/root/guest-steps -- $2" || true
 	cat "$log"

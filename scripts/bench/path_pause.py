@@ -17,7 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lib import gateways
-from lib.ktap import defer, scope
+from lib.adapter import table
+from lib.ktap import defer, equal, scope
 from lib.paths import Pinger, counter, idle_connections, settle, wait_for_path
 from lib.rdma import free_port
 
@@ -81,7 +82,9 @@ def pauses(site: gateways.Site, outage: float) -> dict[str, float]:
 def route_lookups(site: gateways.Site) -> int:
     """Returns what a move to the other gateway costs under many connections."""
     idle_connections(site.client, site.remote, CONNECTIONS)
-    wait_for_path(site.client, site.remote, users=CONNECTIONS)
+    # The connections share one L2T entry, which is the path's one user.
+    wait_for_path(site.client, site.remote, users=1)
+    equal(len(table(site.client, "connections")), CONNECTIONS, "connections")
     settle()
     lookups: Callable[[], int] = counter("route_lookups")
     gateways.move_gateway(site)

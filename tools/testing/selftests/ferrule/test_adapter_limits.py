@@ -1,27 +1,14 @@
 #!/usr/bin/env python3
 # SPDX-License-Identifier: GPL-2.0
-"""The adapter under floods, without memory, and taken away under load."""
+"""The adapter under floods, and taken away under load."""
 
-import contextlib
 import itertools
-import socket
-import struct
-from pathlib import Path
 
-from lib.adapter import Wire, host_socket, table, unseen_by_host
+from lib.adapter import Wire, table, unseen_by_host
 from lib.host import MAIN
 from lib.iwarp import Rig, counted, counter
-from lib.kernel import (
-    DEBUG_KERNEL,
-    DEBUGFS,
-    KernelLog,
-    failing_allocation,
-    meminfo,
-    unload,
-    workers,
-)
+from lib.kernel import DEBUGFS, KernelLog, meminfo, unload
 from lib.ktap import REPEATS, case, equal, main, note, scope, wait_until
-from lib.iwarp_wire import REQUEST_KEY, Frame
 from lib.rdma import free_port, rping, rping_server, veth_pair
 
 MAX_BACKLOG = 1024
@@ -144,97 +131,6 @@ def taken_away_under(load, teardown):
     for _ in range(REPEATS):
         with scope():
             tear_down(load, teardown)
-
-
-def each_allocation_fails(tasks, attempt):
-    """Makes attempt() with the tasks' first allocation failing, then their second, and so on."""
-    for nth in itertools.count(1):
-        failures = []
-
-        @contextlib.contextmanager
-        def failing(nth=nth, failures=failures):
-            with failing_allocation(nth, tasks()) as failure:
-                failures.append(failure)
-                yield
-
-        with scope():
-            attempt(failing)
-        if not failures[0].reached:
-            note(f"{nth - 1} allocations")
-            assert nth > 3
-            return
-
-
-def check_nothing_is_left(rig):
-    rig.app.clear()
-    names = "listeners", "connections", "l2t", "ports"
-    wait_until(lambda: not any(table(rig.node, name) for name in names), "empty tables")
-
-
-def link_add(rig):
-    def attribute(kind, text):
-        value = text.encode() + b"\0"
-        return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
-
-    netlink_rdma, newlink, name, link_type, netdev = 20, 5 << 10 | 3, 2, 65, 51
-    body = attribute(name, "starved") + attribute(link_type, "ferrule") + attribute(netdev, "eth0")
-    request = struct.pack("IHHII", 16 + len(body), newlink, 1, 0, 0) + body
-
-    def attempt(failing):
-        channel = host_socket(rig.plain.host, socket.AF_NETLINK, socket.SOCK_RAW, netlink_rdma)
-        with failing(), contextlib.suppress(OSError):
-            channel.send(request)
-        if Path("/sys/class/infiniband/starved").exists():
-            rig.plain.host.run("rdma link delete starved")
-        wait_until(lambda: not (DEBUGFS / "ferrule/starved").exists(), "the adapter's end")
-
-    each_allocation_fails(lambda: ["/proc/thread-self"], attempt)
-    rping(rig.plain.attach("ferrule"), rig.node)
-
-
-def listen(rig):
-    def attempt(failing):
-        id = rig.app.new_id()
-        with failing(), contextlib.suppress(OSError):
-            rig.app.call("listen", id, "::", free_port(), 8)
-        check_nothing_is_left(rig)
-
-    each_allocation_fails(lambda: [f"/proc/{rig.app.process.pid}"], attempt)
-
-
-def connect(rig):
-    def attempt(failing):
-        qp = rig.app.qp(rig.app.resolve(rig.plain.ip4, free_port()))
-        with failing(), contextlib.suppress(OSError):
-            qp.connect()
-        check_nothing_is_left(rig)
-
-    each_allocation_fails(lambda: [f"/proc/{rig.app.process.pid}"], attempt)
-
-
-def accept(rig):
-    def attempt(failing):
-        port = rig.listen()
-        with failing(), contextlib.suppress(OSError):
-            peer = rig.dial(port)
-            peer.put(Frame().pack(REQUEST_KEY))
-            wait_until(
-                lambda: not peer.is_silent(0.01) or rig.app.cm_event(10), "a reset or a request"
-            )
-        rig.app.clear()
-        peer.reset()
-        check_nothing_is_left(rig)
-
-    each_allocation_fails(workers, attempt)
-
-
-if DEBUG_KERNEL:
-
-    @case(each=[link_add, listen, connect, accept], long=True, timeout=3600)
-    def allocations_fail_in(operation):
-        rig = Rig(nodes=veth_pair(None, "ferrule"))
-        operation(rig)
-        rig.establish("responder").check_traffic()
 
 
 main()

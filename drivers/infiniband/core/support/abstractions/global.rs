@@ -28,7 +28,8 @@ use kernel::{
 /// after the pointer is cleared.
 pub struct Global<T: Send + Sync + 'static> {
     value: Atomic<*mut c_void>,
-    _owns: PhantomData<Arc<T>>,
+    // Invariant in `T`, because a shared slot takes a value.
+    _type: PhantomData<fn(T) -> T>,
 }
 
 impl<T: Send + Sync> Global<T> {
@@ -36,7 +37,7 @@ impl<T: Send + Sync> Global<T> {
     pub const fn new() -> Self {
         Self {
             value: Atomic::new(ptr::null_mut()),
-            _owns: PhantomData,
+            _type: PhantomData,
         }
     }
 

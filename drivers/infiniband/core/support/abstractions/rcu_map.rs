@@ -50,7 +50,8 @@ struct Node<K, V> {
 pub struct RcuMap<K: Key, V: Send + Sync + 'static> {
     #[pin]
     table: Opaque<bindings::rhashtable>,
-    _owns: PhantomData<(K, V)>,
+    // Invariant in `K` and `V`, because a shared map takes entries.
+    _owns: PhantomData<*mut Node<K, V>>,
 }
 
 // SAFETY: The table is not tied to a thread, and its keys and values are `Send`.

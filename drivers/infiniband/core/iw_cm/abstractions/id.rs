@@ -179,6 +179,8 @@ impl Drop for ModuleRef {
 }
 
 /// On drop, waits for providers that have released the last id but not yet left our code.
+///
+/// A preemptible kernel needs `CONFIG_TASKS_RCU`, or one that was preempted there is missed.
 pub(crate) struct LastCallers;
 
 impl Drop for LastCallers {

@@ -21,11 +21,14 @@ const OPERATIONS: usize = bindings::RDMA_NL_IWPM_NUM_OPS as usize;
 
 /// Receives the messages of processes that have `CAP_NET_ADMIN`.
 pub(crate) trait Receiver: 'static {
-    /// Runs in the `sendmsg()` of netlink port `sender`, so it must not wait for that process.
+    /// Runs in a system call on netlink port `sender`, so it must not wait for that process.
     fn receive(sender: u32, message: &[u8]) -> Result;
 }
 
-/// Keeps `R` registered. Dropping it waits for calls that are under way.
+/// Keeps `R` registered. Dropping it waits for the calls that `sendmsg()` makes.
+///
+/// If the sender's receive buffer is full, netlink makes the call from a later `recvmsg()`. The
+/// RDMA core neither waits for that call nor pins this module for it.
 pub(crate) struct Registration<R: Receiver>(PhantomData<fn(R)>);
 
 impl<R: Receiver> Registration<R> {

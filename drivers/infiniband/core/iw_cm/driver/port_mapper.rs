@@ -3,9 +3,6 @@
 //! The client of `iwpmd`, which reserves TCP ports for adapters that the host's TCP cannot see.
 //!
 //! Without a daemon, or without its answer, an id uses its own addresses on the wire.
-//!
-//! Lock order: `mappings`, then `session`. The daemon's messages take only `session`, and nothing
-//! is sent under that, so a sender that waits for the daemon never makes the daemon wait.
 
 use core::net::SocketAddr;
 

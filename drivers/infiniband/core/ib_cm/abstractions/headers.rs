@@ -34,7 +34,7 @@ impl Headers {
     /// `port_fabric` is from [`super::device::Device::managed_ports`].
     pub(super) fn new(
         completion: &bindings::ib_wc,
-        grh: &bindings::ib_grh,
+        grh: Option<&bindings::ib_grh>,
         port_fabric: Fabric,
     ) -> Self {
         let has = |flag| completion.wc_flags as u32 & flag != 0;
@@ -62,9 +62,9 @@ impl Headers {
             },
             destination_gid: Gid::ZERO,
         };
-        if !has(bindings::ib_wc_flags_IB_WC_GRH) {
+        let Some(grh) = grh.filter(|_| has(bindings::ib_wc_flags_IB_WC_GRH)) else {
             return this;
-        }
+        };
         // SAFETY: The header is integers without padding.
         this.grh = unsafe { mem::transmute::<bindings::ib_grh, [u8; GRH_SIZE]>(*grh) };
 

@@ -280,12 +280,13 @@ impl<T: Receiver> Agent<T> {
         // SAFETY: Unregistration waits for the callback.
         let receiver = unsafe { Self::receiver(agent) };
         // SAFETY: What `received` points to is ours until we free it. The MAD layer always sets
-        // the three pointers, and its buffers hold at least `MAD_SIZE` initialised bytes.
+        // `wc` and `mad`, and its buffers hold at least `MAD_SIZE` initialised bytes. `grh` is null
+        // for a local SMP, which comes here if it is a response that bears our agent's number.
         let (completion, grh, mad) = unsafe {
             let buffer = &(*received).recv_buf;
             (
                 &*(*received).wc,
-                &*buffer.grh,
+                buffer.grh.as_ref(),
                 &*buffer.__bindgen_anon_1.mad.cast::<Mad>(),
             )
         };

@@ -41,9 +41,12 @@ fn show_ids(file: &SeqFile) {
     );
     let Ok(tables) = tables() else { return };
     tables.ids.for_each(|_, id| {
-        let (connection, route) = {
+        // A copy of the route would hold a GID entry, which could outlast its device's table.
+        let (connection, peer) = {
             let locked = id.lock();
-            (locked.connection, locked.route.clone())
+            let address = locked.route.as_ref().map(|route| &route.address);
+            let peer = address.map(|address| (address.port(), address.ends(), address.link()));
+            (locked.connection, peer)
         };
         seq_print!(
             file,
@@ -55,11 +58,10 @@ fn show_ids(file: &SeqFile) {
             connection.qp().local_qpn,
             connection.qp().remote_qpn
         );
-        let Some(route) = route else {
+        let Some((port, ends, link)) = peer else {
             return seq_print!(file, "- -\n");
         };
-        let port = route.address.port();
-        match (route.address.ends(), route.address.link()) {
+        match (ends, link) {
             (Some((_, gid)), _) => seq_print!(file, "{} {:?}\n", port, Ipv6Addr::from(gid.0)),
             (None, Link::Lid { lid, .. }) => seq_print!(file, "{} lid:{}\n", port, lid),
             (None, Link::Ethernet(_)) => seq_print!(file, "{} -\n", port),

@@ -3,6 +3,7 @@
 """ib_cm with many ids at once, and while things are taken away from it."""
 
 import collections
+import contextlib
 import dataclasses
 import errno
 import time
@@ -248,6 +249,23 @@ if DEBUG_KERNEL:
             assert failures >= least
         port.channel.close()
         expect_no_ids()
+
+    @case(debug=True)
+    def disconnect_without_memory_still_tells_the_peer():
+        port, a_second = MockPort(), 18
+        listener = port.listen()
+        for nth in range(1, 100):
+            reply, server = port.established(listener=listener, local_timeout=a_second)
+            with failing_allocation(nth) as failure, contextlib.suppress(OSError):
+                server.disconnect()
+            # In case the failure came before ib_cm. Otherwise this does nothing.
+            server.disconnect()
+            port.expect(Kind.DREQ, local_id=reply.local_id)
+            server.destroy()
+            if not failure.reached:
+                break
+        # The copy for retries and the send buffer.
+        assert 2 < nth < 99
 
     @case(debug=True)
     def message_without_memory_is_counted_and_the_next_served():

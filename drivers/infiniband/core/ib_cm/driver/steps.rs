@@ -156,6 +156,16 @@ impl Id {
     }
 
     fn ask(self: &Arc<Self>, inner: &mut Inner, message: &Message, timer: Timer) -> Result {
+        match (self.keep(inner, message, timer), &message.body) {
+            (Ok(true), _) => Ok(()),
+            // A disconnect is never undone, so a DREQ that cannot be kept still goes out once.
+            (Ok(false), _) | (Err(_), Body::Dreq(_)) => self.send(inner, message),
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    /// Keeps `message` for its retries, and tells whether it has to wait for its place.
+    fn keep(self: &Arc<Self>, inner: &mut Inner, message: &Message, timer: Timer) -> Result<bool> {
         let route = inner.route.as_ref().ok_or(ENODEV)?;
         let paced = inner.connection.state().is_unacknowledged();
         let place = paced.then(|| Place::take(route, self)).transpose()?;
@@ -169,10 +179,7 @@ impl Id {
             unsent,
         };
         inner.unanswered = Some(KBox::new(unanswered, GFP_ATOMIC)?);
-        match unsent {
-            Some(_) => Ok(()),
-            None => self.send(inner, message),
-        }
+        Ok(unsent.is_some())
     }
 
     fn ask_again(&self, inner: &Inner) -> Result {

@@ -171,6 +171,10 @@ def sends_that_cannot_be_made_are_counted():
         defer(port.send_mad, stray)
         set_value(parameters / "hold_completions", 1)
         counts("send_queue_full", provoke_replies, by=BATCH)
+        listener = port.listen()
+        counts("send_queue_full", lambda: port.send(port.request(listener.service, af_ib())))
+        equal(listener.pending(), [])
+        listener.destroy()
     expect_no_ids()
 
 

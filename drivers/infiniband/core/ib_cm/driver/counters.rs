@@ -26,7 +26,7 @@ counters! {
         listener_full,
         /// Messages dropped because their inbox, or their id's queue of events, was full.
         inbox_full,
-        /// Refusals and repeats not sent because the send queue was full.
+        /// Requests dropped, and refusals and repeats not sent, because the send queue was full.
         send_queue_full,
         /// Messages whose sender we found no way back to.
         unroutable,

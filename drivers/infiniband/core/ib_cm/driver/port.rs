@@ -169,6 +169,15 @@ impl Port {
         self.fabric.is_roce()
     }
 
+    /// Fails while the send queue is too long for what a peer can provoke as often as it likes.
+    pub(super) fn check_backlog(&self) -> Result {
+        if self.sending.load(Relaxed) >= limits::SEND_BACKLOG {
+            COUNTERS.send_queue_full.inc();
+            return Err(EAGAIN);
+        }
+        Ok(())
+    }
+
     pub(crate) fn read_counter(&self, group: u8, kind: u8) -> u64 {
         self.traffic
             .get(group, kind)
@@ -225,10 +234,7 @@ impl Route {
 
     /// Sends what a peer can provoke as often as it likes, so only while the port keeps up.
     pub(super) fn reply(&self, message: &Message, remote_qpn: u32) -> Result {
-        if self.port.sending.load(Relaxed) >= limits::SEND_BACKLOG {
-            COUNTERS.send_queue_full.inc();
-            return Err(EAGAIN);
-        }
+        self.port.check_backlog()?;
         self.send(message, remote_qpn)
     }
 }

@@ -147,6 +147,10 @@ pub(super) fn receive(packet: KBox<Packet>, service_id: u64, ways_back: &mut Way
     if let Some(original) = keys.id.holder() {
         return original.receive(packet, ways_back);
     }
+    // The consumer's answer would be sent however long the queue is. The peer asks again.
+    if packet.port.check_backlog().is_err() {
+        return;
+    }
     let Some(way_back) = ways_back.find(&packet) else {
         return;
     };

@@ -85,9 +85,9 @@ unsigned long rust_helper_totalram_pages(void)
 	return totalram_pages();
 }
 
-void *rust_helper_vmalloc_user(unsigned long size)
+void *rust_helper_vzalloc_account(unsigned long size)
 {
-	return vmalloc_user(size);
+	return __vmalloc(size, GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOWARN);
 }
 
 struct ib_umem *rust_helper_ib_umem_get_va(struct ib_device *device, unsigned long addr,

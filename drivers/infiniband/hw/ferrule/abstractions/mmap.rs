@@ -13,6 +13,7 @@ use kernel::{
         from_result,
         to_result, //
     },
+    mm::virt::VmaNew,
     page::PAGE_SHIFT,
     prelude::*,
     sync::Arc,
@@ -164,11 +165,11 @@ unsafe extern "C" fn mmap(
     let Some(ours) = (unsafe { entry.cast::<Entry>().as_ref() }) else {
         return EINVAL.to_errno();
     };
-    // SAFETY: The memory is live. The call checks that it is mappable and long enough.
-    let result = unsafe { bindings::remap_vmalloc_range(vma, ours.words.as_ptr(), 0) };
+    // SAFETY: The core calls this from its own `mmap` operation, which is setting the area up.
+    let mapped = ours.words.map_into(unsafe { VmaNew::from_raw(vma) });
     // SAFETY: This is the reference taken above.
     unsafe { bindings::rdma_user_mmap_entry_put(entry) };
-    result
+    mapped.map_or_else(Error::to_errno, |()| 0)
 }
 
 /// # Safety

@@ -16,6 +16,8 @@ use crate::protocol::{
 };
 use core::ptr::NonNull;
 use kernel::{
+    alloc::allocator::VmallocPageIter,
+    mm::virt::VmaNew,
     page::PAGE_SIZE,
     prelude::*,
     sync::{
@@ -37,17 +39,21 @@ use rdma_support::pr_info_ratelimited;
 ///
 /// # Invariants
 ///
-/// `words` points to `len` words from `kvzalloc()` or `vmalloc_user()`.
+/// `words` points to `len` words from `kvzalloc()`. If there is a `charge` they are from
+/// `vmalloc()` instead, and the rest of their last page is zeroed and unused.
 pub(super) struct Words {
     words: NonNull<u64>,
     len: usize,
-    _charge: Option<Charge>,
+    charge: Option<Charge>,
 }
 
 /// The pages in the rings of all processes.
 static PROCESS_PAGES: Atomic<usize> = Atomic::new(0);
 
-/// Pages counted in [`PROCESS_PAGES`]. No resource limit or cgroup counts them.
+/// Pages counted in [`PROCESS_PAGES`], because no resource limit counts them.
+///
+/// A mapping can keep the pages after this has gone. They are then in its process's resident set,
+/// and still charged to the memory cgroup.
 struct Charge(usize);
 
 impl Charge {
@@ -86,19 +92,27 @@ impl Words {
             // SAFETY: It has no requirements.
             Owner::Kernel => unsafe { bindings::kvzalloc_kernel(size) },
             // SAFETY: It has no requirements.
-            Owner::Process => unsafe { bindings::vmalloc_user(size) },
+            Owner::Process => unsafe { bindings::vzalloc_account(size) },
         };
         let words = NonNull::new(words.cast()).ok_or(ENOMEM)?;
         // INVARIANT: Just allocated.
-        Ok(Self {
-            words,
-            len,
-            _charge: charge,
-        })
+        Ok(Self { words, len, charge })
     }
 
-    pub(super) fn as_ptr(&self) -> *mut c_void {
-        self.words.as_ptr().cast()
+    /// Fills a new mapping with the pages, which must be a process's.
+    pub(super) fn map_into(&self, vma: &VmaNew) -> Result {
+        if self.charge.is_none() {
+            return Err(EINVAL);
+        }
+        vma.set_dontexpand();
+        vma.set_dontdump();
+        let vma = vma.set_mixedmap();
+        // SAFETY: By the invariant this is a whole `vmalloc()` allocation, and `self` keeps it.
+        let pages = unsafe { VmallocPageIter::new(self.words.cast(), self.size()) };
+        let addresses = (vma.start()..vma.end()).step_by(PAGE_SIZE);
+        addresses
+            .zip(pages)
+            .try_for_each(|(address, page)| vma.vm_insert_page(address, &page))
     }
 
     pub(super) fn size(&self) -> usize {
@@ -126,7 +140,7 @@ impl Words {
 impl Drop for Words {
     fn drop(&mut self) {
         // SAFETY: By the invariant `kvfree()` frees it. A mapping has its own page references.
-        unsafe { bindings::kvfree(self.as_ptr()) };
+        unsafe { bindings::kvfree(self.words.as_ptr().cast()) };
     }
 }
 

@@ -147,8 +147,8 @@ impl Drop for Charge {
 /// A protection domain.
 pub(crate) struct Pd {
     pub(super) domain: Domain,
-    /// It starts at random, so that no other process can name a pair when it connects, and counts
-    /// up, because `ib_core` spends a kilobyte on each number that has no neighbours.
+    /// It starts at random, so that a wrong number in a connect is unlikely to name another's pair,
+    /// and counts up, because `ib_core` spends a kilobyte on each number that has no neighbours.
     pub(super) last_qp_number: Atomic<u32>,
     _charge: Charge,
 }

@@ -374,7 +374,7 @@ def removal_disassociates_a_process_that_holds_on():
     wait_until(lambda: near.app.cm_event().kind == Cm.DEVICE_REMOVAL, "the removal event")
     wait_until(lambda: near.app.async_event()[0] == Async.DEVICE_FATAL, "the fatal event")
     equal(error_of(near.app.cq), errno.EIO, "the error of a verb")
-    # The rings are gone from under it, and touching them must not kill it.
+    # The queues are gone, and touching their rings must not kill it.
     near.post_recv(source.sge())
     near.send_cq.poll(0)
     assert "VmPin:\t       0 kB" in Path(f"/proc/{near.app.process.pid}/status").read_text()

@@ -10,7 +10,11 @@
 //! 4. `Endpoint::outbox` or `Region::state` (softirqs off)
 //! 5. `Qp::link`, `ReceiveQueue::state`, `Cq::state` or `Region::staged` (interrupts off)
 //!
-//! Kernel consumers post and poll in any context, so those paths take only the last group.
+//! Kernel consumers post and poll in any context. With interrupts off they take only the last
+//! group. Otherwise a post goes on to send, from 2 down, after it has let go of `Qp::link`.
+//!
+//! The completion handlers of `ib_core` run under `Cq::state`, and `iw_cm`'s event handler under
+//! group 1. All other handlers run with no lock held.
 
 #![forbid(unsafe_code)]
 

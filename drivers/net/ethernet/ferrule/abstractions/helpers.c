@@ -198,6 +198,11 @@ struct in_ifaddr *rust_helper_in_dev_next_ifa_rcu(const struct in_ifaddr *ifa)
 	return rcu_dereference(ifa->ifa_next);
 }
 
+bool rust_helper_ipv6_mod_enabled(void)
+{
+	return ipv6_mod_enabled();
+}
+
 struct dst_entry *rust_helper_tcp_route4(struct net *net, int oif,
 					 __be32 saddr, __be16 sport,
 					 __be32 daddr, __be16 dport)

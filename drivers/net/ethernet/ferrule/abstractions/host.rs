@@ -112,9 +112,12 @@ pub(crate) fn has_address(device: &NetDevice, address: IpAddr, rcu: &rcu::Guard)
             }
             !entry.is_null()
         }
+        // SAFETY: It has no requirements.
+        IpAddr::V6(_) if !unsafe { bindings::ipv6_mod_enabled() } => false,
         IpAddr::V6(address) => {
             let net = device.net(rcu).as_raw();
-            // SAFETY: All three pointers are valid during the call.
+            // SAFETY: All three pointers are valid during the call. IPv6 was not turned off at
+            // boot, so the namespace has a table of addresses.
             unsafe { bindings::ipv6_chk_addr(net, &in6_addr(address), device.as_raw(), 1) != 0 }
         }
     }

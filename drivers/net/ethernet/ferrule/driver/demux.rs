@@ -21,7 +21,8 @@ use crate::{
         Arrival,
         Complaint,
         Icmp,
-        Tuple, //
+        Tuple,
+        MAX_ICMP, //
     },
 };
 use core::ptr;
@@ -30,9 +31,6 @@ use kernel::{
     sync::rcu, //
 };
 use rdma_support::net::NetDevice;
-
-/// No redirect is longer than IPv6's least MTU.
-const MAX_REDIRECT: usize = 1280;
 
 impl Demux for Engine {
     #[inline]
@@ -121,7 +119,7 @@ impl Engine {
             Complaint::Undeliverable => return Verdict::Engine(self.device()),
             Complaint::TooBig(mtu) => connection.l2t.with_path(|path| path.report_mtu(mtu)),
             Complaint::Redirect => {
-                if let Ok(packet) = skb.head(MAX_REDIRECT, GFP_ATOMIC) {
+                if let Ok(packet) = skb.head(MAX_ICMP, GFP_ATOMIC) {
                     connection
                         .l2t
                         .with_path(|path| path.report_redirect(&packet));

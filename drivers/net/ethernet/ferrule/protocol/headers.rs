@@ -28,6 +28,9 @@ const REDIRECTED_HEADER_OPTION: u8 = 4;
 /// How many extension headers, or neighbour discovery options, are stepped over.
 const MAX_CHAIN: usize = 8;
 
+/// No ICMP error or redirect is longer than IPv6's least MTU.
+pub(crate) const MAX_ICMP: usize = 1280;
+
 /// The bytes of a packet, from its IP header on.
 pub(crate) trait Packet {
     /// Returns the number of bytes.
@@ -290,7 +293,10 @@ pub(crate) fn arrival(packet: &(impl Packet + ?Sized)) -> Option<Arrival> {
         (_, Piece::First | Piece::Later) if ip.source.is_ipv4() => None,
         (TCP, Piece::Later) => Some(Arrival::LaterFragment(ip.destination)),
         (TCP, _) => ip.tcp(packet).map(|(tuple, _)| Arrival::Segment(tuple)),
-        (ICMP | ICMP6, Piece::Whole) => ip.icmp(packet).map(Arrival::Icmp),
+        // Each read of a reassembled packet walks its fragments, so a long checksum is quadratic.
+        (ICMP | ICMP6, Piece::Whole) if packet.size() <= MAX_ICMP => {
+            ip.icmp(packet).map(Arrival::Icmp)
+        }
         _ => None,
     }
 }

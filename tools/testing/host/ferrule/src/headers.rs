@@ -174,6 +174,17 @@ fn icmp_names_the_quoted_connection_if_no_bit_is_wrong() {
 }
 
 #[test]
+fn overlong_icmp_is_left_to_the_host() {
+    let [local, peer] = ["10.0.0.1:1", "10.0.0.2:2"].map(|a| a.parse().unwrap());
+    let mut packet = icmp(&Tuple { local, peer }, Complaint::Undeliverable);
+    // Zeros leave an ICMPv4 checksum as it is.
+    for (size, is_read) in [(1280, true), (1281, false)] {
+        packet.resize(size, 0);
+        assert_eq!(arrival(&packet[..]).is_some(), is_read);
+    }
+}
+
+#[test]
 fn mapped_addresses_cannot_pass_for_ipv4() {
     let [local, peer] = ["[::ffff:10.0.0.1]:1", "[::ffff:10.0.0.2]:2"].map(|a| a.parse().unwrap());
     let tuple = Tuple { local, peer };

@@ -3,12 +3,14 @@
 """The offload adapter: the ports that it refuses, and how it keeps apart from the host."""
 
 import errno
+import itertools
 import socket
 import struct
 import time
 
 from lib.adapter import (
     check_flows,
+    host_socket,
     refused,
     table,
     tcp_flow,
@@ -118,6 +120,29 @@ def second_listener_gets_eaddrinuse(tcp_address, rdma_address):
             tcp_listener(rig.node.host, tcp_address, port, option)
         rig.app.destroy_id(listener)
         tcp_listener(rig.node.host, tcp_address, port, option)
+
+
+@case(debug=True)
+def port_in_a_vrf_shares_its_port_space():
+    plain, node = veth_pair(None, None)
+    node.host.ip("link add red up type vrf table 9", "link set eth0 master red")
+    rig = Rig(nodes=(plain, node.attach("ferrule")))
+
+    def bind_to(device, port):
+        made = host_socket(node.host)
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, device)
+        made.bind(("0.0.0.0", port))
+
+    for device, address in itertools.product([b"red", b"eth0"], [node.ip4, "0.0.0.0"]):
+        bind_to(device, port := free_port())
+        with refused():
+            rig.app.listen(address, port)
+
+        rig.app.listen(address, port := free_port())
+        with refused():
+            bind_to(device, port)
+    with unseen_by_host(node):
+        rig.establish("responder").check_traffic()
 
 
 @case()

@@ -75,11 +75,15 @@ impl Socket {
 
     /// Takes a port in the host's TCP, on the device `ifindex` alone unless that is zero.
     ///
-    /// Such sockets can share a port with each other and with nothing else.
+    /// Such sockets can share a port with each other and with nothing else. The address is not
+    /// checked, as a VRF would refuse the link-local ones of its devices.
     pub(crate) fn placeholder(net: &Net, address: SocketAddr, ifindex: i32) -> Result<Self> {
         let socket = Self::tcp(net, address)?;
         // SAFETY: Nobody else knows the socket yet.
-        unsafe { bindings::sk_share_port_in_kernel(socket.sk()) };
+        unsafe {
+            bindings::sk_share_port_in_kernel(socket.sk());
+            bindings::sk_set_transparent(socket.sk());
+        }
         // SAFETY: The socket is valid and not locked.
         to_result(unsafe { bindings::sock_bindtoindex(socket.sk(), ifindex, true) })?;
         socket.bind(address)

@@ -122,10 +122,7 @@ impl Engine {
             false => self.owner_of(local.ip())?,
         };
         let rcu = rcu::read_lock();
-        let (net, in_vrf) = (
-            device.net(&rcu).try_hold(),
-            host::vrf_index(&device, &rcu) != 0,
-        );
+        let (net, vrf) = (device.net(&rcu).try_hold(), host::vrf_index(&device, &rcu));
         drop(rcu);
         let net = net.ok_or(ENODEV)?;
         // Sharing a reservation binds nothing, so the host would not check.
@@ -133,10 +130,10 @@ impl Engine {
             return Err(EACCES);
         }
         // A wildcard on one device leaves the number to the RDMA devices of other ports.
-        let on_device = local.ip().is_unspecified() || is_link_local(local.ip()) || in_vrf;
+        let on_device = local.ip().is_unspecified() || is_link_local(local.ip()) || vrf != 0;
         let ifindex = if on_device { device.ifindex() } else { 0 };
         self.ports
-            .reserve(&net, local, ifindex)
+            .reserve(&net, local, ifindex, vrf)
             .inspect_err(|error| {
                 if *error == EADDRINUSE {
                     self.counters().port_conflicts.inc();

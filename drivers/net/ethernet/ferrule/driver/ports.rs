@@ -41,6 +41,8 @@ type Key = (u16, IpAddr);
 
 struct Held {
     _socket: Socket,
+    /// To `bind()`, a socket on a VRF and one on a device in that VRF do not conflict.
+    _on_vrf: Option<Socket>,
     users: usize,
 }
 
@@ -113,11 +115,14 @@ impl Ports {
     }
 
     /// Reserves a port, or any free one for port zero, on the device `ifindex` unless that is zero.
+    ///
+    /// `vrf` is the index of that device's VRF, or zero.
     pub(super) fn reserve(
         self: &Arc<Self>,
         net: &Net,
         local: SocketAddr,
         ifindex: i32,
+        vrf: i32,
     ) -> Result<Reservation> {
         let open = self.open.lock();
         if !*open {
@@ -125,10 +130,14 @@ impl Ports {
         }
         let mut key = (local.port(), local.ip());
         if !self.add_user(&key) {
+            let on_vrf = (vrf != 0).then(|| Socket::placeholder(net, local, vrf));
+            let on_vrf = on_vrf.transpose()?;
+            let local = on_vrf.as_ref().map_or(Ok(local), Socket::local)?;
             let socket = Socket::placeholder(net, local, ifindex)?;
             key.0 = socket.local()?.port();
             let held = Held {
                 _socket: socket,
+                _on_vrf: on_vrf,
                 users: 1,
             };
             let node = RBTreeNode::new(key, held, GFP_KERNEL)?;

@@ -30,8 +30,9 @@ use kernel::{
 ///
 /// # Invariants
 ///
-/// It holds a reference to `sk`, a TCP socket. `data` is used only with the socket's spinlock
-/// held and a [`Cpu`] entered, which rules out a second use further up the same stack.
+/// It holds a reference to `sk`, a TCP socket that allocates atomically. `data` is used only with
+/// the socket's spinlock held and a [`Cpu`] entered, which rules out a second use further up the
+/// same stack.
 pub(crate) struct Stream<D> {
     sk: NonNull<bindings::sock>,
     data: UnsafeCell<D>,
@@ -43,16 +44,22 @@ unsafe impl<D: Send> Send for Stream<D> {}
 unsafe impl<D: Send> Sync for Stream<D> {}
 
 impl<D> Stream<D> {
-    /// Refers to a TCP socket.
+    /// Refers to a TCP socket. It sleeps.
     pub(crate) fn new(socket: &Socket, data: D) -> Result<Self> {
         let sk = NonNull::new(socket.sk()).ok_or(EINVAL)?;
         // SAFETY: The socket is valid, and its protocol never changes.
         if !unsafe { bindings::sk_is_tcp(sk.as_ptr()) } {
             return Err(EINVAL);
         }
+        // SAFETY: The socket is valid, and its lock guards how it allocates.
+        unsafe {
+            bindings::lock_sock(sk.as_ptr());
+            bindings::sk_set_atomic(sk.as_ptr());
+            bindings::release_sock(sk.as_ptr());
+        }
         // SAFETY: The socket is valid.
         unsafe { bindings::sock_hold(sk.as_ptr()) };
-        // INVARIANT: Checked and held above.
+        // INVARIANT: Established above.
         Ok(Self {
             sk,
             data: UnsafeCell::new(data),
@@ -130,7 +137,6 @@ impl<T: Events> WatchedSocket<T> {
         // INVARIANT: `drop` clears the pointer before the owner goes.
         unsafe {
             bindings::lock_sock(sk);
-            bindings::sk_set_atomic(sk);
             bindings::sk_set_user_data(sk, Arc::as_ptr(&owner).cast());
             bindings::sk_set_data_ready(sk, Some(Self::data_ready));
             bindings::sk_set_write_space(sk, Some(Self::write_space));

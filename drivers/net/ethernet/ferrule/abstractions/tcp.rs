@@ -25,8 +25,8 @@ macro_rules! get {
 ///
 /// # Invariants
 ///
-/// `sk` is a valid TCP socket, and this CPU holds its spinlock. Only one that no task owns is
-/// lent outside `abstractions`.
+/// `sk` is a valid TCP socket that allocates atomically, and this CPU holds its spinlock. Only one
+/// that no task owns is lent outside `abstractions`.
 pub(crate) struct Tcp {
     sk: NonNull<bindings::sock>,
     pub(super) cpu: Cpu,

@@ -16,12 +16,15 @@ use kernel::{
     new_mutex,
     prelude::*,
     sync::{Arc, Mutex},
-    types::ScopeGuard, //
+    types::{NotThreadSafe, ScopeGuard}, //
 };
 use rdma_support::net::{
     notifier::{self, Event},
     NetDevice, //
 };
+
+/// Proof that this task holds RTNL.
+pub(crate) struct Rtnl(NotThreadSafe);
 
 /// The owner of an [`Attachment`]. Its methods run under RTNL.
 pub(crate) trait Watcher: Send + Sync + 'static {
@@ -32,10 +35,10 @@ pub(crate) trait Watcher: Send + Sync + 'static {
     fn port(&self) -> &NetDevice;
 
     /// Returns the demux to hook up, or refuses the port.
-    fn attach(&self) -> Result<Arc<Self::Demux>>;
+    fn attach(&self, rtnl: &Rtnl) -> Result<Arc<Self::Demux>>;
 
     /// Takes note of a change, and returns whether the hooks may stay.
-    fn changed(&self, event: Event) -> bool;
+    fn changed(&self, event: Event, rtnl: &Rtnl) -> bool;
 
     /// Called once the hooks are gone, while the port is still in its namespace.
     fn detached(&self);
@@ -74,8 +77,10 @@ impl<T: Watcher> Links<T> {
 impl<T: Watcher> notifier::Listener for Links<T> {
     fn event(&self, device: &NetDevice, event: Event) {
         if let Some(link) = self.find(device) {
+            // Only the notifier chain calls this, and it holds RTNL.
+            let rtnl = Rtnl(NotThreadSafe);
             self.review(&link, || {
-                event != Event::Unregister && link.watcher.changed(event)
+                event != Event::Unregister && link.watcher.changed(event, &rtnl)
             });
         }
     }
@@ -123,10 +128,11 @@ impl<T: Watcher> Monitor<T> {
         if self.links.find(port).is_some() {
             return Err(EEXIST);
         }
+        let demux = link.watcher.attach(&Rtnl(NotThreadSafe))?;
         // SAFETY: We hold RTNL and the port is registered. Before RTNL is released the hooks are
         // dropped or listed. The notifier then drops them at `Unregister`, and the attachment
         // keeps it registered for that.
-        let hooks = unsafe { Hooks::register(port, link.watcher.attach()?) }?;
+        let hooks = unsafe { Hooks::register(port, demux) }?;
         self.links.0.lock().push(link.clone(), GFP_KERNEL)?;
         *link.hooks.lock() = Some(hooks);
         drop(rtnl);

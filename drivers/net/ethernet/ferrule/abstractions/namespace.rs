@@ -3,6 +3,7 @@
 //! An engine's private network namespace, and the one device in it.
 
 use super::{
+    attachment::Rtnl,
     bindings,
     skb::Skb,
     socket::Socket, //
@@ -155,13 +156,9 @@ impl<T: Transmit> Namespace<T> {
         unsafe { EngineDevice::from_raw(self.device.as_ptr()) }
     }
 
-    /// Sets the device's MTU, as far as IPv6 allows. The caller holds RTNL.
-    pub(crate) fn set_mtu(&self, mtu: u32) -> Result {
+    /// Sets the device's MTU, as far as IPv6 allows.
+    pub(crate) fn set_mtu(&self, mtu: u32, _rtnl: &Rtnl) -> Result {
         let mtu = mtu.clamp(bindings::IPV6_MIN_MTU, bindings::ETH_MAX_MTU) as c_int;
-        // SAFETY: It has no requirements.
-        if unsafe { bindings::rtnl_is_locked() } == 0 {
-            return Err(ENOLCK);
-        }
         // SAFETY: The device is registered, and RTNL is held.
         to_result(unsafe { bindings::dev_set_mtu(self.device.as_ptr(), mtu) })
     }

@@ -24,6 +24,7 @@ use super::{
 use crate::abstractions::{
     attachment::{
         Attachment,
+        Rtnl,
         Watcher, //
     },
     host, //
@@ -84,13 +85,13 @@ impl Watcher for PortWatcher {
         &self.engine.port().device
     }
 
-    fn attach(&self) -> Result<Arc<Engine>> {
+    fn attach(&self, rtnl: &Rtnl) -> Result<Arc<Engine>> {
         check_port(&self.engine.stats().name, self.port())?;
-        self.engine.namespace.set_mtu(self.port().mtu())?;
+        self.engine.namespace.set_mtu(self.port().mtu(), rtnl)?;
         Ok(self.engine.clone())
     }
 
-    fn changed(&self, event: Event) -> bool {
+    fn changed(&self, event: Event, rtnl: &Rtnl) -> bool {
         let (name, port) = (&*self.engine.stats().name, self.port());
         match event {
             Event::ChangeUpper => return check_port(name, port).is_ok(),
@@ -98,7 +99,7 @@ impl Watcher for PortWatcher {
             Event::ChangeMtu => self
                 .engine
                 .namespace
-                .set_mtu(port.mtu())
+                .set_mtu(port.mtu(), rtnl)
                 .unwrap_or_else(|error| {
                     pr_warn_ratelimited!("{}: cannot follow the MTU: {:?}\n", name, error)
                 }),

@@ -4,8 +4,6 @@
 //!
 //! One notifier serves all ports. Registering or removing one waits for any namespace that is being
 //! deleted, and that in turn waits for its devices: whoever holds a port must do neither.
-//!
-//! Lock order: RTNL, a link's hooks, the list of links.
 
 use super::{
     bindings,

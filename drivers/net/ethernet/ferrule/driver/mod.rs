@@ -5,12 +5,14 @@
 //! Lock order, outermost first:
 //!
 //! 1. the L2 table, the time-wait queue, a listener's sockets
-//! 2. RTNL, then the port's attachment
+//! 2. RTNL, then the port's attachment, then the list of attachments
 //! 3. a tracked path, then an L2T entry's users
 //! 4. the id tables; the port table's writers
 //! 5. a socket's lock, then the client's own locks
 //! 6. the spinlocks of the port table and of an L2T entry
 //!
+//! An L2T entry's spinlock is held around the calls of its subscription that do not sleep, and so
+//! around the host's neighbour and transmit locks. Nothing nests in a connection's `machinery`.
 //! No lock is held while a control message is delivered.
 
 #![forbid(unsafe_code)]

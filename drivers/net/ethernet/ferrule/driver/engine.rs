@@ -122,7 +122,9 @@ impl Engine {
             false => self.owner_of(local.ip())?,
         };
         let rcu = rcu::read_lock();
-        let (net, vrf) = (device.net(&rcu).try_hold(), host::vrf_index(&device, &rcu));
+        // The port's, which outlasts the reservations. A VLAN may be on its way to another.
+        let net = self.port().device.net(&rcu).try_hold();
+        let vrf = host::vrf_index(&device, &rcu);
         drop(rcu);
         let net = net.ok_or(ENODEV)?;
         // Sharing a reservation binds nothing, so the host would not check.

@@ -150,6 +150,9 @@ impl Flow<'_> {
 
 /// A reference to a `dst_entry`. It blocks the removal of no device.
 ///
+/// Nor does it hold its namespace, in which an IPv6 route's operations live. Drop it before the end
+/// of the grace period that follows its device's `NETDEV_UNREGISTER`.
+///
 /// # Invariants
 ///
 /// It owns a reference to `dst`, an `rtable` or an `rt6_info` according to `ends`.

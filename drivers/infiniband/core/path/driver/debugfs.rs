@@ -61,9 +61,9 @@ fn show_path(out: &SeqFile, path: &Path) {
         key.net_cookie
     );
     seq_print!(out, "{} {} {mtu} {users} ", state.name(), MacAddr(mac));
-    match path.held().map(|held| (held.device, held.neighbour)) {
-        Some((device, Some(via))) => seq_print!(out, "{} {:?}\n", &*device, via.address()),
-        Some((device, None)) => seq_print!(out, "{} -\n", &*device),
-        None => seq_print!(out, "- -\n"),
-    }
+    path.with_held(|held, _| match &held.neighbour {
+        Some(via) => seq_print!(out, "{} {:?}\n", &*held.device, via.address()),
+        None => seq_print!(out, "{} -\n", &*held.device),
+    })
+    .unwrap_or_else(|| seq_print!(out, "- -\n"));
 }

@@ -2,8 +2,9 @@
 
 //! Joins the host's tables and events to the subscribers.
 //!
-//! Lock order: RTNL, then a path's `audience` mutex, then either its `held` spinlock or the
-//! table's spinlock.
+//! Lock order: RTNL, a path's `audience` mutex, a subscriber's own locks, the table's spinlock,
+//! a path's `held` spinlock. For RoCE the subscriber's locks are the reporter's spinlock and then
+//! the id's, and the id's `handler_mutex` comes before `audience`.
 
 #![forbid(unsafe_code)]
 

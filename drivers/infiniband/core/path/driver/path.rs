@@ -82,6 +82,10 @@ impl Key {
 }
 
 /// The references that a path holds while its device is there.
+///
+/// A route must not outlive its namespace, which does not wait for it. A device leaves its
+/// namespace with an event and then an RCU grace period. So this is either in a listed path, where
+/// the event finds it, or is dropped in the RCU read section that took it from there.
 #[derive(Clone)]
 pub(super) struct Held {
     pub(super) device: ARef<NetDevice>,
@@ -132,9 +136,11 @@ impl Path {
         &self.key
     }
 
-    /// Returns references of the caller's own, which it must not keep.
-    pub(super) fn held(&self) -> Option<Held> {
-        self.held.lock().clone()
+    /// Lends the references, if there are any. `action` must not sleep.
+    pub(super) fn with_held<R>(&self, action: impl FnOnce(&Held, &rcu::Guard) -> R) -> Option<R> {
+        let rcu = rcu::read_lock();
+        let held = self.held.lock().clone()?;
+        Some(action(&held, &rcu))
     }
 
     /// Returns the value and the number of subscribers.
@@ -184,6 +190,11 @@ impl Path {
             .take_if(|held| ptr::eq(&*held.device, device));
     }
 
+    /// Lets go of everything, as the path leaves the table. The table's lock stands for RCU.
+    pub(super) fn retire(&self) {
+        let _released = self.held.lock().take();
+    }
+
     /// Looks at the host's tables, and tells the subscribers of any change.
     pub(super) fn refresh(&self) {
         let mut audience = self.audience.lock();
@@ -215,10 +226,10 @@ impl Path {
     /// Brings the held references up to date. Fails only for lack of memory.
     fn renew(&self) -> Result<Sighting> {
         let gone = Ok(Sighting::Unreachable(Unreachable::DeviceDown));
-        let Some(mut held) = self.held() else {
+        let rcu = rcu::read_lock();
+        let Some(mut held) = self.held.lock().clone() else {
             return gone;
         };
-        let rcu = rcu::read_lock();
         let device = held.device.clone();
         let net = device.net(&rcu);
         // The notifier may have run before we took the device.

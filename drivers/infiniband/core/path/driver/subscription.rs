@@ -4,7 +4,6 @@
 
 use super::{
     path::{
-        Held,
         Key,
         Path, //
     },
@@ -30,7 +29,6 @@ use kernel::{
             Atomic,
             Relaxed, //
         },
-        rcu,
         Arc, //
     }, //
 };
@@ -105,24 +103,23 @@ impl Subscription {
         if !is_due(&self.path.last_check_ms, pace::REST_MS) {
             return;
         }
-        if let Some(Held {
-            route: Some(route),
-            mtu,
-            ..
-        }) = self.path.held()
-        {
-            if !route.is_current() || route.mtu() != mtu {
-                self.table.sweep_soon();
+        self.path.with_held(|held, _| {
+            if let Some(route) = &held.route {
+                if !route.is_current() || route.mtu() != held.mtu {
+                    self.table.sweep_soon();
+                }
             }
-        }
+        });
     }
 
     /// Call this when the peer has acknowledged new data. The next hop then needs no probing.
     pub fn confirm(&self) {
         if is_due(&self.path.last_confirm_ms, pace::REST_MS) {
-            if let Some(neighbour) = self.path.held().and_then(|held| held.neighbour) {
-                neighbour.confirm();
-            }
+            self.path.with_held(|held, _| {
+                if let Some(neighbour) = &held.neighbour {
+                    neighbour.confirm();
+                }
+            });
         }
     }
 
@@ -130,34 +127,34 @@ impl Subscription {
     /// once a second, and so finds a silent change long before the neighbour ages.
     pub fn suspect(&self) {
         if is_due(&self.path.last_solicit_ms, pace::POLL_MS) {
-            if let Some(neighbour) = self.path.held().and_then(|held| held.neighbour) {
-                COUNTERS.solicitations.inc();
-                neighbour.solicit(&self.path.key().ends);
-            }
+            self.path.with_held(|held, _| {
+                if let Some(neighbour) = &held.neighbour {
+                    COUNTERS.solicitations.inc();
+                    neighbour.solicit(&self.path.key().ends);
+                }
+            });
         }
     }
 
     /// Reports the MTU from an ICMP error that the caller has matched to a connection.
     pub fn report_mtu(&self, mtu: u32) {
-        let Some(held) = self.path.held() else {
-            return;
-        };
-        let rcu = rcu::read_lock();
-        match exceptions::update_mtu(&self.path.key().flow(held.device.net(&rcu)), mtu) {
-            Ok(()) => COUNTERS.mtu_reports.inc(),
-            Err(_) => COUNTERS.no_memory.inc(),
-        }
-        self.table.sweep_soon();
+        self.path.with_held(|held, rcu| {
+            match exceptions::update_mtu(&self.path.key().flow(held.device.net(rcu)), mtu) {
+                Ok(()) => COUNTERS.mtu_reports.inc(),
+                Err(_) => COUNTERS.no_memory.inc(),
+            }
+            self.table.sweep_soon();
+        });
     }
 
     /// Reports a redirect that the caller has matched to a connection, from its IP header on.
     pub fn report_redirect(&self, packet: &[u8]) {
         let redirect = Redirect::parse(packet).filter(|found| found.ends() == self.path.key().ends);
-        match (redirect, self.path.held()) {
-            (Some(redirect), Some(held)) => follow_redirect(&self.table, &held.device, &redirect),
-            (Some(_), None) => {}
-            (None, _) => COUNTERS.bad_redirects.inc(),
-        }
+        let Some(redirect) = redirect else {
+            return COUNTERS.bad_redirects.inc();
+        };
+        self.path
+            .with_held(|held, _| follow_redirect(&self.table, &held.device, &redirect));
     }
 }
 

@@ -134,6 +134,7 @@ impl Table {
         };
         entry.users -= 1;
         if entry.users == 0 {
+            entry.path.retire();
             entries.remove(key);
             self.len.store(self.len.load(Relaxed) - 1, Relaxed);
         }

@@ -33,7 +33,10 @@ use core::ptr;
 use kernel::{
     new_mutex,
     prelude::*,
-    rbtree::RBTree,
+    rbtree::{
+        RBTree,
+        RBTreeNodeReservation, //
+    },
     sync::{
         aref::ARef,
         atomic::Atomic,
@@ -158,6 +161,8 @@ impl Path {
         device: &NetDevice,
         subscriber: Arc<dyn Subscriber>,
     ) -> Result<u64> {
+        // Reclaim may wait for a sweep, and a sweep waits for the mutex.
+        let node = RBTreeNodeReservation::new(GFP_KERNEL)?;
         let mut audience = self.audience.lock();
         self.held.lock().get_or_insert_with(|| Held {
             device: device.into(),
@@ -172,7 +177,7 @@ impl Path {
         audience.next_id = id.wrapping_add(1);
         audience
             .subscribers
-            .try_create_and_insert(id, subscriber.clone(), GFP_KERNEL)?;
+            .insert(node.into_node(id, subscriber.clone()));
         subscriber.path_changed(state);
         Ok(id)
     }

@@ -43,7 +43,7 @@ pub trait Subscriber: Send + Sync {
     /// changes may give one call, with the last value.
     ///
     /// It runs in process context under the path's mutex. It may sleep, but must not take RTNL,
-    /// nor make, drop or wait for a [`Subscription`].
+    /// wait for memory reclaim, nor make, drop or wait for a [`Subscription`].
     fn path_changed(&self, state: PathState);
 }
 

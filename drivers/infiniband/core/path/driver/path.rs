@@ -283,7 +283,12 @@ impl Held {
         }
 
         // Found anew each time: a flush replaces the entry, and a redirect edits the route in place.
-        let neighbour = self.neighbour.insert(route.neighbour().ok_or(ENOMEM)?);
+        let neighbour = route.neighbour().ok_or(ENOMEM)?;
+        // A route that died meanwhile has the blackhole device, whose neighbours are valid zeros.
+        if !route.uses(&self.device) {
+            return Ok(Sighting::Unresolved { mtu: self.mtu });
+        }
+        let neighbour = self.neighbour.insert(neighbour);
         neighbour.keep_alive();
         Ok(match neighbour.mac() {
             Some(mac) => Sighting::Resolved(hop(mac, self.mtu)),

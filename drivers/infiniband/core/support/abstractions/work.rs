@@ -296,12 +296,6 @@ impl<T: Worker<ID>, const ID: u64> Job<T, ID> {
         }
     }
 
-    /// Brings a pending run forward, and sleeps until it is over. Not for the job itself.
-    pub fn flush(&self) {
-        // SAFETY: The work is initialised; while pending, it keeps its queue valid.
-        unsafe { bindings::flush_delayed_work(self.work.get()) };
-    }
-
     /// Records the owner, and returns whether the job is that owner's alone.
     fn bind(&self, owner: &Arc<T>) -> bool {
         let raw = Arc::as_ptr(owner).cast_mut().cast();

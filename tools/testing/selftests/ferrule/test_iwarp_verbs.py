@@ -363,6 +363,28 @@ def pinned_memory_is_accounted_and_limited():
     equal(pinned_kib(), 0, "pinned KiB")
 
 
+@case(each=["connect", "accept"])
+def another_users_qp_cannot_be_named_in(call):
+    client, server = nodes()
+    MAIN.run("chmod a+rw /dev/infiniband/*")
+    nobody = "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
+    owner, stranger, peer = borrow_app(client), start_app(client, *nobody), borrow_app(server)
+    theirs, port = owner.qp(), free_port()
+    if call == "connect":
+        id = stranger.resolve(server.ip4, port)
+    else:
+        stranger.listen(client.ip4, port)
+        caller = peer.qp(peer.resolve(client.ip4, port))
+        caller.connect()
+        id = stranger.expect(Cm.CONNECT_REQUEST).id
+    state = theirs.state()
+    equal(error_of(stranger.call, call, id, theirs.number, 4, 4, b""), errno.EPERM)
+    equal(theirs.state(), state, "the QP's state")
+    if call == "accept":
+        caller.expect(Cm.REJECTED)
+    connect_apps(stranger, peer, server.ip4)
+
+
 @case(debug=True)
 def removal_disassociates_a_process_that_holds_on():
     client, server = veth_pair("ferrule", "ferrule")

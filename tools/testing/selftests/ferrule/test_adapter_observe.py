@@ -8,12 +8,12 @@ import socket
 import struct
 
 from lib import paths
-from lib.adapter import Wire, checksum, refused, table
+from lib.adapter import Wire, host_socket, refused, table
 from lib.iwarp import Rig, connect_apps, counted, counter, start_app
 from lib.iwarp_wire import REQUEST_KEY, Frame, Op
 from lib.kernel import KernelLog, Trace, set_value
 from lib.ktap import case, equal, main, wait_until
-from lib.rdma import veth_pair
+from lib.rdma import free_port, veth_pair
 from lib.verbs import Cm, Wr
 
 ACTIVE = "ACT_OPEN_REQ L2T_WRITE_REQ L2T_WRITE_RPL ACT_ESTABLISH"
@@ -134,17 +134,18 @@ def frames_are_held_back_after(change, state):
 
 
 @case()
-def redirect_that_is_too_long_is_counted():
-    rig = own_rig()
-    session, wire = rig.establish("responder"), Wire(rig.plain, rig.node)
-    session.qp.post(Wr.SEND, rig.app.region(b"x").sge())
-    while len(packet := wire.next_segment()[0]) <= 52:
-        pass
-    following = (int.from_bytes(packet[24:28]) + len(packet) - 52) % 2**32
-    kind, rest = bytes([5, 1]), bytes([10, 0, 0, 9]) + packet[:24] + struct.pack("!I", following)
-    redirect = kind + checksum(kind + rest) + rest + bytes(1400)
+def redirect_from_beyond_the_link_is_counted():
+    rig, port = own_rig(), free_port()
+    rig.app.listen(rig.node.ip6, port)
+    wire = Wire(rig.plain, rig.node, 6)
+    host_socket(rig.plain.host, socket.AF_INET6, socket.SOCK_STREAM, 0).connect(
+        (rig.node.ip6, port)
+    )
+    syn_ack, _ = wire.next_segment()
+    wait_until(lambda: table(rig.node, "connections"), "the connection")
+    following = struct.pack("!I", (int.from_bytes(syn_ack[44:48]) + 1) % 2**32)
     bad, taken = paths.counter("bad_redirects"), paths.counter("redirects")
-    wire.send(wire.ip(socket.IPPROTO_ICMP, redirect))
+    wire.send(wire.redirect(syn_ack[:44] + following))
     wait_until(bad, "the count")
     equal(taken(), 0, "redirects passed to the host")
 

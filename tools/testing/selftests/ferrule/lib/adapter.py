@@ -137,6 +137,13 @@ class Wire:
         head, tail = bytes([3, 4]), struct.pack("!I", mtu) + quote[:28]
         return self.ip(socket.IPPROTO_ICMP, head + checksum(head + tail) + tail)
 
+    def redirect(self, quote):
+        """Returns an IPv6 redirect that quotes a packet. Its hop limit says it was forwarded."""
+        option = bytes([4, 7]) + bytes(6) + quote[:48]
+        head, tail = bytes([137, 0]), bytes(4) + 2 * quote[24:40] + option
+        pseudo_header = self._pseudo_header(socket.IPPROTO_ICMPV6, 4 + len(tail))
+        return self.ip(socket.IPPROTO_ICMPV6, head + checksum(pseudo_header + head + tail) + tail)
+
     def next_segment(self):
         """Returns the next TCP packet that arrives, and its TCP header."""
         while True:

@@ -199,6 +199,8 @@ class App:
     def __init__(self, command: list[str]) -> None:
         with tempfile.NamedTemporaryFile() as file:
             file.truncate(MEMORY_SIZE)
+            # The command may change user.
+            os.chmod(file.name, 0o666)
             self.memory = mmap.mmap(file.fileno(), MEMORY_SIZE)
             self.process = subprocess.Popen(
                 [*command, file.name], stdin=subprocess.PIPE, stdout=subprocess.PIPE

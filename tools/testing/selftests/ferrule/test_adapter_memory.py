@@ -90,6 +90,9 @@ def request(rig):
         port = rig.listen()
         with failing(), contextlib.suppress(OSError):
             peer = rig.dial(port)
+            # The reset itself may be what cannot be allocated. A probe draws another.
+            peer.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            peer.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2)
             peer.put(Frame().pack(REQUEST_KEY))
             wait_until(
                 lambda: not peer.is_silent(0.01) or rig.app.cm_event(10), "a reset or a request"

@@ -4,10 +4,12 @@
 
 import os
 import time
+from collections import Counter
+from pathlib import Path
 
 from lib import gateways, paths
 from lib.host import MAIN
-from lib.kernel import DEBUGFS, kernel_memory
+from lib.kernel import DEBUGFS, kernel_memory, meminfo, workers
 from lib.ktap import case, main, note, scope, wait_until
 
 SECONDS = int(os.environ.get("FERRULE_SOAK_SECONDS", 30))
@@ -25,13 +27,20 @@ def objects():
     return counts
 
 
+def holders():
+    """Returns the KiB in each slab cache's live objects and in vmalloc, and counts workers."""
+    rows = (line.split() for line in Path("/proc/slabinfo").read_text().splitlines()[2:])
+    caches = {name: int(live) * int(size) >> 10 for name, live, _, size, *_ in rows}
+    return Counter({**caches, "vmalloc": meminfo("VmallocUsed"), "workers": len(workers())})
+
+
 def churn(sites, seconds):
-    """Returns the number of rounds."""
+    """Makes each kind of move at least once. Returns the number of rounds."""
     rounds = 0
     with scope():
         pingers = [paths.Pinger(site.client, site.remote, size=4096) for site in sites]
         end = time.monotonic() + seconds
-        while time.monotonic() < end:
+        while time.monotonic() < end or rounds < len(MOVES):
             for site, pinger in zip(sites, pingers, strict=True):
                 with scope():
                     paths.idle_connections(site.client, site.remote, CONNECTIONS)
@@ -52,11 +61,12 @@ def soak():
         return kernel_memory()
 
     churn(sites, 10)
-    before = rest()
+    before, held = rest(), holders()
     rounds = churn(sites, SECONDS)
     growth = rest() - before
     note(f"{rounds * len(sites)} moves, {rounds * len(sites) * CONNECTIONS} connections")
     note(f"kernel memory changed by {growth} KiB")
+    note(f"most grown: {(holders() - held).most_common(10)}")
     assert growth < TOLERANCE_KIB
 
 

@@ -32,6 +32,7 @@ macro_rules! crate_bindings {
             unsafe_op_in_unsafe_fn
         )]
         pub(crate) mod bindings {
+            #[doc(no_inline)]
             pub use ::kernel::bindings::*;
             include!(env!("CRATE_HELPERS"));
         }

@@ -22,6 +22,7 @@ from lib.rdma import Node, free_port, rping, rping_server
 NETLINK_RDMA = 20
 IWCM = 2 << 10
 REMOTE_INFO, HELLO = 4, 8
+SOL_NETLINK, NETLINK_NO_ENOBUFS = 270, 5
 NOBODY = 65534
 
 
@@ -177,16 +178,25 @@ def rping_passes_on_siw_beside_the_daemon():
     equal((mappings(), iw_cm_counters()["mapper_timeouts"]), ({port: port}, timeouts))
 
 
-def send(operation, *attributes):
-    """Sends a message as a daemon would, and returns the name of the error, or None."""
+def message(operation, *attributes):
     body = b"".join(
         struct.pack("HH", 4 + len(payload), number) + payload + bytes(-len(payload) % 4)
         for number, payload in enumerate(attributes, 1)
     )
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_RDMA) as link:
-        link.send(struct.pack("IHHII", 16 + len(body), IWCM | operation, 1, 0, 0) + body)
-        (status,) = struct.unpack_from("i", link.recv(4096), 16)
+    return struct.pack("IHHII", 16 + len(body), IWCM | operation, 1, 0, 0) + body
+
+
+def answer(link):
+    """Returns the name of the error, or None."""
+    (status,) = struct.unpack_from("i", link.recv(4096), 16)
     return errno.errorcode.get(-status)
+
+
+def send(operation, *attributes):
+    """Sends a message as a daemon would, and returns the answer."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_RDMA) as link:
+        link.send(message(operation, *attributes))
+        return answer(link)
 
 
 def announce_peer(listener_port, port, mapped_port):
@@ -209,6 +219,25 @@ def refuses_malformed_and_unprivileged_messages():
     defer(os.seteuid, 0)
     os.seteuid(NOBODY)
     equal(announce_peer(1, 2, 3), "EPERM")
+
+
+@case()
+def a_message_that_netlink_holds_back_may_outlast_the_module():
+    defer(MAIN.run, "modprobe rdma_ucm")
+    MAIN.run("modprobe iw_cm")
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_RDMA) as link:
+        link.settimeout(10)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 0)
+        link.setsockopt(SOL_NETLINK, NETLINK_NO_ENOBUFS, 1)
+        # The answers fill the buffer, until a message does not get as far as the module.
+        malformed = iw_cm_counters()["mapper_malformed"]
+        for sent in range(1, 100):
+            link.send(message(HELLO))
+            if iw_cm_counters()["mapper_malformed"] - malformed < sent:
+                break
+        unload("iw_cm")
+        equal([answer(link) for _ in range(sent)], ["EINVAL"] * sent)
+    assert sent < 99, "no message was held back"
 
 
 @case()

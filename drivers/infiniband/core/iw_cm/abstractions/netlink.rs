@@ -25,10 +25,7 @@ pub(crate) trait Receiver: 'static {
     fn receive(sender: u32, message: &[u8]) -> Result;
 }
 
-/// Keeps `R` registered. Dropping it waits for the calls that `sendmsg()` makes.
-///
-/// If the sender's receive buffer is full, netlink makes the call from a later `recvmsg()`. The
-/// RDMA core neither waits for that call nor pins this module for it.
+/// Keeps `R` registered. Dropping it waits for the calls that are running.
 pub(crate) struct Registration<R: Receiver>(PhantomData<fn(R)>);
 
 impl<R: Receiver> Registration<R> {

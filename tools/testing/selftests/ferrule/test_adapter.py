@@ -17,7 +17,7 @@ from lib.adapter import (
     tcp_listener,
     unseen_by_host,
 )
-from lib.host import MAIN, Namespace
+from lib.host import Namespace, unprivileged
 from lib.iwarp import Rig, borrow_app, counted, link
 from lib.iwarp_wire import Op
 from lib.kernel import KernelLog, Trace
@@ -248,8 +248,7 @@ def vlan_works_with_the_adapter_on(netdev):
 @case()
 def unprivileged_user_cannot_take_a_privileged_port():
     rig = Rig()
-    MAIN.run("chmod a+rw /dev/infiniband/*")
-    nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups"
+    nobody = unprivileged()
     floor = "/proc/sys/net/ipv4/ip_unprivileged_port_start"
     defer(rig.node.host.run, f"echo 1024 > {floor}")
     # rdma_cm guards only the ports below 1024, so this refusal is the adapter's.

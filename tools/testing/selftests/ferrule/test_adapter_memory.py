@@ -3,39 +3,31 @@
 """The adapter and its iWARP driver, with each allocation failing in turn."""
 
 import contextlib
-import itertools
 import socket
 import struct
 from pathlib import Path
 
 from lib import gateways
 from lib.adapter import host_socket, table
+from lib.allocations import THIS_THREAD, count_only_near, each_allocation_fails
 from lib.iwarp import Rig
 from lib.iwarp_wire import REQUEST_KEY, Frame
-from lib.kernel import DEBUG_KERNEL, DEBUGFS, failing_allocation, workers
+from lib.kernel import DEBUG_KERNEL, DEBUGFS, workers
 from lib.ktap import case, main, note, scope, wait_until
 from lib.paths import Pinger, check_wire, wait_for_path
 from lib.rdma import free_port, rping, veth_pair
 from lib.verbs import Cm
 
 
-def each_allocation_fails(tasks, attempt, least=3):
-    """Makes attempt() with the tasks' first allocation failing, then their second, and so on."""
-    for nth in itertools.count(1):
-        failures = []
+# The allocator's own frames are among them. Deeper down, the kernel makes thousands of
+# allocations for the namespace and for sysfs, and a failure reaches us as the first one's does.
+FRAMES = 9
 
-        @contextlib.contextmanager
-        def failing(nth=nth, failures=failures):
-            with failing_allocation(nth, tasks()) as failure:
-                failures.append(failure)
-                yield
 
-        with scope():
-            attempt(failing)
-        if not failures[0].reached:
-            note(f"{nth - 1} allocations")
-            assert nth > least
-            return
+def check_each(attempt, tasks, least=3):
+    count = len(each_allocation_fails(attempt, tasks, most=1000))
+    note(f"{count} allocations")
+    assert count >= least
 
 
 def check_nothing_is_left(rig):
@@ -61,7 +53,10 @@ def link_add(rig):
             rig.plain.host.run("rdma link delete starved")
         wait_until(lambda: not (DEBUGFS / "ferrule/starved").exists(), "the adapter's end")
 
-    each_allocation_fails(lambda: ["/proc/thread-self"], attempt)
+    for module in "iw_ferrule", "ferrule":
+        with scope():
+            count_only_near(module, FRAMES)
+            check_each(attempt, lambda: THIS_THREAD)
     rping(rig.plain.attach("ferrule"), rig.node)
 
 
@@ -72,7 +67,7 @@ def listen(rig):
             rig.app.call("listen", id, "::", free_port(), 8)
         check_nothing_is_left(rig)
 
-    each_allocation_fails(lambda: [f"/proc/{rig.app.process.pid}"], attempt)
+    check_each(attempt, lambda: [f"/proc/{rig.app.process.pid}"])
 
 
 def connect(rig):
@@ -82,7 +77,7 @@ def connect(rig):
             qp.connect()
         check_nothing_is_left(rig)
 
-    each_allocation_fails(lambda: [f"/proc/{rig.app.process.pid}"], attempt)
+    check_each(attempt, lambda: [f"/proc/{rig.app.process.pid}"])
 
 
 def request(rig):
@@ -101,7 +96,7 @@ def request(rig):
         peer.reset()
         check_nothing_is_left(rig)
 
-    each_allocation_fails(workers, attempt)
+    check_each(attempt, workers)
 
 
 def accept(rig):
@@ -114,7 +109,7 @@ def accept(rig):
         peer.reset()
         check_nothing_is_left(rig)
 
-    each_allocation_fails(lambda: [f"/proc/{rig.app.process.pid}"], attempt)
+    check_each(attempt, lambda: [f"/proc/{rig.app.process.pid}"])
 
 
 if DEBUG_KERNEL:
@@ -138,7 +133,7 @@ if DEBUG_KERNEL:
             with pinger.running():
                 check_wire(site, site.client, site.remote.ip4, site.gateway())
 
-        each_allocation_fails(workers, attempt, least=1)
+        check_each(attempt, workers, least=1)
 
 
 main()

@@ -8,9 +8,10 @@ import dataclasses
 import errno
 import time
 
+from lib.allocations import each_allocation_fails, failing_allocation
 from lib.cm_peer import RocePeer, cm_counter, expect_no_ids, ib_cm_counter
 from lib.ib_cm_wire import Kind, Message
-from lib.kernel import DEBUG_KERNEL, failing_allocation, is_ours, unload, workers
+from lib.kernel import DEBUG_KERNEL, is_ours, unload, workers
 from lib.ktap import LONG, REPEATS, SLOWDOWN, case, equal, main, note, scope, wait_until
 from lib.mock_ib import PEER_LID, QPN, MockPort, af_ib
 from lib.rdma import free_port, rping, veth_pair, wait_for_listener
@@ -207,20 +208,17 @@ def during_connects(act):
 
 
 def failing_in_turn(prepare):
-    """prepare() returns a call. Fails its first allocation, then its second... Counts the ENOMEMs."""
-    failures = 0
-    for nth in range(1, 100):
-        call, error = prepare(), None
-        with failing_allocation(nth) as failure:
-            try:
+    """prepare() returns a call. Fails each of its allocations, and counts the ENOMEMs."""
+
+    def attempt(failing):
+        call = prepare()
+        try:
+            with failing():
                 call()
-            except OSError as raised:
-                error = raised.errno
-        if not failure.reached:
-            equal(error, None)
-            return failures
-        failures += error == errno.ENOMEM
-    raise AssertionError("too many allocations")
+        except OSError as error:
+            return error.errno
+
+    return each_allocation_fails(attempt).count(errno.ENOMEM)
 
 
 if DEBUG_KERNEL:
@@ -254,18 +252,18 @@ if DEBUG_KERNEL:
     def disconnect_without_memory_still_tells_the_peer():
         port, a_second = MockPort(), 18
         listener = port.listen()
-        for nth in range(1, 100):
+
+        def attempt(failing):
             reply, server = port.established(listener=listener, local_timeout=a_second)
-            with failing_allocation(nth) as failure, contextlib.suppress(OSError):
+            with failing(), contextlib.suppress(OSError):
                 server.disconnect()
             # In case the failure came before ib_cm. Otherwise this does nothing.
             server.disconnect()
             port.expect(Kind.DREQ, local_id=reply.local_id)
             server.destroy()
-            if not failure.reached:
-                break
+
         # The copy for retries and the send buffer.
-        assert 2 < nth < 99
+        assert len(each_allocation_fails(attempt)) >= 2
 
     @case(debug=True)
     def message_without_memory_is_counted_and_the_next_served():

@@ -7,6 +7,7 @@ import re
 import socket
 from pathlib import Path
 
+from lib.allocations import each_allocation_fails
 from lib.cm_shell import (
     CLOSE,
     DISCONNECT,
@@ -18,7 +19,7 @@ from lib.cm_shell import (
     iw_cm_ids,
 )
 from lib.host import MAIN
-from lib.kernel import DEBUG_KERNEL, KernelLog, Trace, failing_allocation, set_value
+from lib.kernel import DEBUG_KERNEL, KernelLog, Trace, set_value
 from lib.ktap import LONG, case, equal, main, note, scope, shared, wait_until
 from lib.rdma import free_port, veth_pair, wait_for_listener
 
@@ -313,18 +314,15 @@ def traces_upcalls_and_state_changes():
     assert f"from=IDLE to=CONNECTING local={ADDRESS}:3000 remote={ADDRESS}:7" in text, text
 
 
-def each_allocation_fails_in_turn(shell, prepare):
-    """prepare() returns a command. Runs it with the first allocation failing, then the second..."""
-    failures = []
-    for nth in range(1, 100):
+def errors_without_memory(shell, prepare):
+    """prepare() returns a command, which is run with each of its allocations failing."""
+
+    def attempt(failing):
         command = prepare()
-        with failing_allocation(nth) as failure:
-            error = shell.error(command)
-        if not failure.reached:
-            equal(error, None, command)
-            return failures
-        failures.append(error)
-    raise AssertionError(f"{command} makes too many allocations")
+        with failing():
+            return shell.error(command)
+
+    return each_allocation_fails(attempt)
 
 
 if DEBUG_KERNEL:
@@ -346,7 +344,7 @@ if DEBUG_KERNEL:
             ("connect", lambda: f"connect {shell.create()} 7 0", 3),
             ("request", lambda: shell.upcall(listener, REQUEST, data="data"), 3),
         ):
-            errors = each_allocation_fails_in_turn(shell, prepare)
+            errors = errors_without_memory(shell, prepare)
             note(f"{name}: {errors}")
             assert errors.count("ENOMEM") > least, errors
         equal(no_memory(), 3)

@@ -9,7 +9,7 @@ import re
 import struct
 from pathlib import Path
 
-from lib.host import MAIN
+from lib.host import MAIN, unprivileged
 from lib.iwarp import (
     QUIET_MS,
     borrow_app,
@@ -366,8 +366,7 @@ def pinned_memory_is_accounted_and_limited():
 @case(each=["connect", "accept"])
 def another_users_qp_cannot_be_named_in(call):
     client, server = nodes()
-    MAIN.run("chmod a+rw /dev/infiniband/*")
-    nobody = "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
+    nobody = unprivileged().split()
     owner, stranger, peer = borrow_app(client), start_app(client, *nobody), borrow_app(server)
     theirs, port = owner.qp(), free_port()
     if call == "connect":

@@ -10,17 +10,10 @@ import struct
 import traceback
 
 from lib import gateways, ucma
+from lib.allocations import each_allocation_fails, starve_workers
 from lib.gateways import FAR, Site, Tap, load_hardware_like_rxe, new_mac
 from lib.host import MAIN
-from lib.kernel import (
-    DEBUG_KERNEL,
-    KernelLog,
-    Trace,
-    failing_allocation,
-    set_value,
-    starve_workers,
-    unload,
-)
+from lib.kernel import DEBUG_KERNEL, KernelLog, Trace, set_value, unload
 from lib.ktap import case, defer, equal, main, note, scope, shared, wait_until
 from lib.paths import (
     PARAMETERS,
@@ -487,18 +480,18 @@ if DEBUG_KERNEL:
     @case(debug=True)
     def each_allocation_of_a_new_path_may_fail():
         site = the_site()
-        errors = []
-        for nth in range(1, 100):
+
+        def attempt(failing):
             with scope():
                 caller = resolved(site.client, site.neighbour, free_port(), events=True)
-                with failing_allocation(nth) as failure:
+                with failing():
                     error = refusal(caller.connect, next(qp_numbers))
             equal(path(site.client, site.neighbour), None, "the path of a destroyed id")
-            if not failure.reached:
-                break
-            errors.append(error)
+            return error
+
+        errors = each_allocation_fails(attempt)
         # The reporter, the path, its two tree nodes and the watch.
-        assert not failure.reached and errors.count(errno.ENOMEM) >= 5, errors
+        assert errors.count(errno.ENOMEM) >= 5, errors
 
 
 main()

@@ -58,6 +58,12 @@ class Process:
             self.signal(signal.SIGKILL)
             self.wait(check=False)
 
+    def close(self):
+        """Ends it, and frees its pipe and log, which would count as the kernel's memory."""
+        self.kill()
+        self._child.stdin.close()
+        self._log.close()
+
     def wait(self, timeout=60, check=True):
         """Waits for it to end, with status 0 unless check is false. Returns its output."""
         self._await(lambda: self.status is not None, "its end", timeout)
@@ -119,6 +125,8 @@ class RemoteProcess(Process):
             self._link.shutdown(socket.SHUT_WR)
             self.wait(check=False)
 
+    close = kill
+
 
 class Host:
     """The initial namespace of this guest."""
@@ -131,7 +139,8 @@ class Host:
 
     def run(self, command, timeout=60, check=True):
         """Runs a shell command to its end, and returns its output."""
-        return self.spawn(command).wait(timeout, check)
+        with contextlib.closing(self.spawn(command)) as process:
+            return process.wait(timeout, check)
 
     def fails(self, command, timeout=60):
         """Runs a shell command that must fail, and returns its output."""
@@ -189,6 +198,12 @@ class PeerGuest(Host):
 
     def spawn(self, command):
         return RemoteProcess(command)
+
+
+def unprivileged():
+    """Opens the RDMA devices to all. Returns a command that runs its arguments as nobody."""
+    MAIN.run("chmod a+rw /dev/infiniband/*")
+    return "setpriv --reuid=65534 --regid=65534 --clear-groups"
 
 
 MAIN = Host()

@@ -4,7 +4,6 @@
 import contextlib
 import os
 import time
-import types
 from pathlib import Path
 
 from .host import MAIN
@@ -102,45 +101,6 @@ def workers(name="kworker/"):
             if (process / "comm").read_text().startswith(name):
                 found.append(process)
     return found
-
-
-@contextlib.contextmanager
-def failing_allocation(nth, tasks=("/proc/thread-self",)):
-    """Fails each task's nth allocation. Afterwards `reached` says whether any got that far."""
-    result = types.SimpleNamespace(reached=False)
-    for name in "verbose", "ignore-gfp-wait":
-        set_value(DEBUGFS / "failslab" / name, 0)
-    with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(open(f"{task}/fail-nth", "r+b", 0)) for task in tasks]
-        for file in files:
-            file.write(b"%d" % nth)
-        try:
-            yield result
-        finally:
-            for file in files:
-                # A worker may have ended meanwhile.
-                with contextlib.suppress(ProcessLookupError):
-                    result.reached |= not int(file.read(20))
-                    file.write(b"0")
-
-
-def _mark_workers(fail):
-    """kthreadd comes first, as new workers inherit its mark."""
-    for process in sorted(Path("/proc").glob("[0-9]*"), key=lambda process: int(process.name)):
-        with contextlib.suppress(OSError):
-            name = (process / "comm").read_text()
-            if not fail or name.startswith(("kthreadd", "kworker/u", "kworker/R-rdma_path")):
-                (process / "make-it-fail").write_text(str(fail))
-
-
-def starve_workers():
-    """Fails the atomic allocations of unbound queues' workers until the scope ends."""
-    settings = {"verbose": 0, "task-filter": 1, "times": -1}
-    for name, value in settings.items():
-        set_value(DEBUGFS / "failslab" / name, value)
-    defer(_mark_workers, 0)
-    _mark_workers(1)
-    set_value(DEBUGFS / "failslab/probability", 100)
 
 
 def meminfo(field):

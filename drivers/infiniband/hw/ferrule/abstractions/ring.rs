@@ -22,9 +22,11 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{
+            atomic_store,
             Atomic,
             Full,
-            Relaxed, //
+            Relaxed,
+            Release, //
         },
         barrier::{
             self,
@@ -135,6 +137,15 @@ impl Words {
             unsafe { self.words.add(index).write_volatile(word) }
         }
     }
+
+    /// Zeroes a word, after every earlier load and store.
+    #[inline]
+    fn release(&self, index: usize) {
+        if index < self.len {
+            // SAFETY: By the invariant the word exists and is aligned, and every access is marked.
+            unsafe { atomic_store(self.words.add(index).as_ptr(), 0, Release) }
+        }
+    }
 }
 
 impl Drop for Words {
@@ -206,8 +217,7 @@ impl<const N: usize, const VALID: u64> Ring<N, VALID> {
     pub(crate) fn take(&self, position: &mut u32) -> Option<[u64; N]> {
         let entry = self.peek(*position)?;
         // The producer may overwrite the entry as soon as it sees the slot free.
-        smp_mb(barrier::Read);
-        self.words.store(self.start(*position) + CONTROL_WORD, 0);
+        self.words.release(self.start(*position) + CONTROL_WORD);
         // A process rings no doorbell while it sees this slot in use, so either it sees it free or
         // our next look sees its new entry.
         smp_mb(Full);

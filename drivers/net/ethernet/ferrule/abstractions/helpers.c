@@ -126,6 +126,11 @@ void rust_helper_skb_move_to(struct sk_buff *skb, struct net_device *dev)
 	skb->dev = dev;
 }
 
+void rust_helper_skb_orphan(struct sk_buff *skb)
+{
+	skb_orphan(skb);
+}
+
 int rust_helper_skb_cow_link_header(struct sk_buff *skb,
 				    const struct net_device *dev)
 {

@@ -116,6 +116,15 @@ impl Skb {
         Ok(skb)
     }
 
+    /// As `move_to`, and forgets any socket of the host's that tc has assigned it to.
+    #[inline]
+    fn move_to_engine(self, engine: &EngineDevice) -> Result<Self> {
+        let skb = self.move_to(engine)?;
+        // SAFETY: The skb is unshared.
+        unsafe { bindings::skb_orphan(skb.raw()) };
+        Ok(skb)
+    }
+
     /// Lets the engine process the packet now.
     ///
     /// # Safety
@@ -123,7 +132,7 @@ impl Skb {
     /// The caller must be in the receive softirq, and hold no socket's lock.
     #[inline]
     pub(super) unsafe fn receive_now(self, engine: &EngineDevice) {
-        if let Ok(skb) = self.move_to(engine) {
+        if let Ok(skb) = self.move_to_engine(engine) {
             // SAFETY: The call takes the skb, and the caller vouches for the context.
             unsafe { bindings::netif_receive_skb(skb.into_raw()) };
         }
@@ -132,7 +141,7 @@ impl Skb {
     /// Queues the packet for the engine.
     #[inline]
     pub(crate) fn receive_soon(self, engine: &EngineDevice) {
-        if let Ok(skb) = self.move_to(engine) {
+        if let Ok(skb) = self.move_to_engine(engine) {
             // SAFETY: The call takes the skb, in any context.
             unsafe { bindings::netif_rx(skb.into_raw()) };
         }

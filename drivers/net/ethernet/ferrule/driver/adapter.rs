@@ -141,7 +141,8 @@ impl Adapter {
             counters: Counters::new(),
         };
         let stats = Arc::new(stats, GFP_KERNEL)?;
-        let control_queue = WorkQueue::new(c"ferrule_cpl", Kind::Unbound)?;
+        // A storage client may have to reconnect before it can write.
+        let control_queue = WorkQueue::for_reclaim(c"ferrule_cpl", Kind::Unbound)?;
         let data_queue = WorkQueue::new(c"ferrule_data", Kind::SoftIrq)?;
         let watcher = PortWatcher {
             engine: Engine::new(port, stats, &control_queue, &data_queue)?,

@@ -91,7 +91,7 @@ pub(crate) struct IwCm {
 impl kernel::Module for IwCm {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         // Storage consumers reconnect on behalf of memory reclaim.
-        let events = WorkQueue::for_reclaim(c"iw_cm", Kind::PerCpu)?;
+        let events = WorkQueue::for_reclaim(c"iw_cm", Kind::Unbound)?;
         let replays = WorkQueue::new(c"iw_cm_mapper", Kind::Unbound)?;
         let mapper = PortMapper::new(&replays)?;
         let services = Services {

@@ -245,6 +245,9 @@ impl<T: Acceptor> ListeningSocket<T> {
         unsafe { bindings::sk_set_data_ready(this.socket.sk(), Some(Self::data_ready)) };
         // SAFETY: The socket is valid.
         to_result(unsafe { bindings::kernel_listen(this.socket.0.as_ptr(), backlog.try_into()?) })?;
+        // Children inherit this, so the ACK of a caller's first data can travel with the answer.
+        // SAFETY: It is a TCP socket, and not locked.
+        unsafe { bindings::tcp_sock_set_quickack(this.socket.sk(), 0) };
         Ok(this)
     }
 

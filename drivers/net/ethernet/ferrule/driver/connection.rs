@@ -84,6 +84,8 @@ impl Request {
 }
 
 pub(super) struct Requests {
+    /// The control job has been asked for. Only [`Connection::hand_over`] looks at it.
+    pub(super) control: Request,
     pub(super) send: Request,
     /// RX_DATA_ACK.
     pub(super) unstall: Request,
@@ -110,6 +112,8 @@ pub(super) struct Connection {
     /// Empty while it is set up, while the control job has it, and after the end.
     #[pin]
     pub(super) machinery: Mutex<Option<Machinery>>,
+    /// The task that opened it has passed the machinery on to the control job.
+    handed_over: AtomicFlag,
     #[pin]
     pub(super) control_job: Job<Self, CONTROL>,
     #[pin]
@@ -132,6 +136,7 @@ impl Connection {
             l2t,
             stream: Stream::new(socket, DataPath::new())?,
             requests: Requests {
+                control: Request::new(),
                 send: Request::new(),
                 unstall: Request::new(),
                 review_path: Request::new(),
@@ -142,6 +147,7 @@ impl Connection {
             failure: Atomic::new(0),
             stats: engine.stats().clone(),
             machinery <- new_mutex!(None),
+            handed_over: AtomicFlag::new(false),
             control_job <- new_job!(&engine.control_queue),
             data_job <- new_job!(&engine.data_queue),
             close_timer <- new_job!(&engine.control_queue),
@@ -150,7 +156,20 @@ impl Connection {
     }
 
     pub(super) fn wake_control(self: &Arc<Self>) {
-        self.control_job.schedule(self);
+        // Both exchanges are full barriers: this sees the flag, or `hand_over` sees the request.
+        self.requests.control.raise();
+        if self.handed_over.load(Relaxed) {
+            self.control_job.schedule(self);
+        }
+    }
+
+    /// Leaves the connection to its control job, which runs if it has been asked for meanwhile.
+    pub(super) fn hand_over(self: &Arc<Self>, machinery: Machinery) {
+        *self.machinery.lock() = Some(machinery);
+        self.handed_over.xchg(true, Full);
+        if self.requests.control.is_raised() {
+            self.control_job.schedule(self);
+        }
     }
 
     /// Aborts the connection on the adapter's behalf. The first cause is the one reported.

@@ -38,7 +38,7 @@ use rdma_support::work::{
     Worker, //
 };
 
-/// What only the control job touches.
+/// What only the control job touches, and before it the task that opens the connection.
 pub(super) struct Machinery {
     resources: Resources,
     lifecycle: Lifecycle,
@@ -65,7 +65,7 @@ impl Machinery {
     }
 
     /// Takes every step that is due. Returns itself unless the connection has ended.
-    fn run(mut self, tid: &Tid) -> Option<Self> {
+    pub(super) fn run(mut self, tid: &Tid) -> Option<Self> {
         let stream = &tid.0.stream;
         loop {
             let is_active = self.lifecycle == Lifecycle::Connecting;

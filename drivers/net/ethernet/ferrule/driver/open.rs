@@ -113,14 +113,6 @@ impl Resources {
         let flows = &self.engine().port().flows;
         flows.insert(connection.tuple.key(), connection.clone(), GFP_KERNEL)
     }
-
-    /// Hands the connection to its control job.
-    fn start(self, lifecycle: Lifecycle, endpoint: Arc<dyn Endpoint>) -> Tid {
-        let tid = self.tid();
-        *tid.0.machinery.lock() = Some(Machinery::new(self, lifecycle, endpoint));
-        tid.0.wake_control();
-        tid
-    }
 }
 
 /// ACT_OPEN_REQ.
@@ -149,7 +141,13 @@ pub(super) fn active(
     if outcome.is_err() {
         engine.stats().cpl_status(Opcode::ActOpenRpl, id, &outcome);
     }
-    Ok(outcome?.start(Lifecycle::Connecting, endpoint))
+    let resources = outcome?;
+    let tid = resources.tid();
+    // The control job fails the connect if the peer cannot be reached.
+    tid.0.path_changed(false);
+    tid.0
+        .hand_over(Machinery::new(resources, Lifecycle::Connecting, endpoint));
+    Ok(tid)
 }
 
 fn connect(
@@ -176,13 +174,6 @@ fn connect(
     }
     let socket = engine.socket(&reservation, tos)?;
     let resources = Resources::new(engine, id, tuple, socket, reservation)?;
-    // The control job fails the connect if the peer cannot be reached.
-    resources
-        .registration
-        .connection
-        .requests
-        .review_path
-        .raise();
     resources
         .publish()
         .and_then(|()| {
@@ -223,6 +214,11 @@ pub(super) fn passive(
     engine
         .stats()
         .cpl_status(Opcode::PassAcceptRpl, id, &endpoint);
-    resources.start(Lifecycle::Accepted, endpoint?);
+    let machinery = Machinery::new(resources, Lifecycle::Accepted, endpoint?);
+    // This task can take the first steps, which spares the control job a run.
+    tid.0.requests.control.take();
+    if let Some(machinery) = machinery.run(&tid) {
+        tid.0.hand_over(machinery);
+    }
     Ok(())
 }

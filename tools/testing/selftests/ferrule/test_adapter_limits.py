@@ -3,6 +3,7 @@
 """The adapter under floods, and taken away under load."""
 
 import itertools
+from pathlib import Path
 
 from lib.adapter import Wire, table, unseen_by_host
 from lib.host import MAIN
@@ -131,6 +132,30 @@ def taken_away_under(load, teardown):
     for _ in range(REPEATS):
         with scope():
             tear_down(load, teardown)
+
+
+def is_asleep_in(process, function):
+    return function in Path(f"/proc/{process.pid}/stack").read_text()
+
+
+@case(debug=True)
+def link_add_gives_way_to_its_ports_removal():
+    """The clean-up waits for link add's port, a module for the clean-up, link add for that."""
+    gate = Path("/sys/module/netns_gate/parameters")
+    doomed, node = veth_pair(None, None)
+    MAIN.run("modprobe -a iw_ferrule netns_gate")
+    (gate / "closed").write_text("1")
+    try:
+        doomed.host.delete()
+        wait_until(lambda: (gate / "reached").read_text() == "Y\n", "the clean-up")
+        module = MAIN.spawn("exec rmmod netns_gate")
+        wait_until(lambda: is_asleep_in(module, "unregister_pernet_subsys"), "rmmod to wait")
+        link_add = node.host.spawn("exec rdma link add late type ferrule netdev eth0")
+        wait_until(lambda: is_asleep_in(link_add, "nldev_newlink"), "link add to wait")
+    finally:
+        (gate / "closed").write_text("0")
+    link_add.wait_for("No such device", 10)
+    module.wait()
 
 
 main()

@@ -53,10 +53,13 @@ def link_add(rig):
             rig.plain.host.run("rdma link delete starved")
         wait_until(lambda: not (DEBUGFS / "ferrule/starved").exists(), "the adapter's end")
 
-    for module in "iw_ferrule", "ferrule":
+    def caller():
+        return THIS_THREAD
+
+    for module, tasks in ("iw_ferrule", caller), ("ferrule", caller), ("ferrule", workers):
         with scope():
             count_only_near(module, FRAMES)
-            check_each(attempt, lambda: THIS_THREAD)
+            check_each(attempt, tasks)
     rping(rig.plain.attach("ferrule"), rig.node)
 
 

@@ -24,11 +24,6 @@ MODULE_PARM_DESC(max_paths, "Most paths tracked at once, in all namespaces");
 
 const u8 RUST_CONST_HELPER_NUD_VALID_STATES = NUD_VALID;
 
-bool rust_helper_netif_is_registered(const struct net_device *dev)
-{
-	return READ_ONCE(dev->reg_state) == NETREG_REGISTERED;
-}
-
 void *rust_helper_net_generic(const struct net *net, unsigned int id)
 {
 	return net_generic(net, id);

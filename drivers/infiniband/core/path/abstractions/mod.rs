@@ -13,7 +13,6 @@ use crate::protocol::{
     PathState, //
 };
 use core::net::IpAddr;
-use rdma_support::net::NetDevice;
 
 rdma_support::crate_bindings!();
 
@@ -27,12 +26,6 @@ pub(crate) fn tracking() -> bool {
 pub(crate) fn max_paths() -> u32 {
     // SAFETY: It has no requirements.
     unsafe { bindings::rdma_path_max_paths() }
-}
-
-/// Returns whether removal of the device has yet to begin.
-pub(crate) fn is_registered(device: &NetDevice) -> bool {
-    // SAFETY: The device is valid.
-    unsafe { bindings::netif_is_registered(device.as_raw()) }
 }
 
 /// Fires the `rdma_path_change` tracepoint.

@@ -8,7 +8,6 @@ use super::{
 };
 use crate::{
     abstractions::{
-        is_registered,
         neighbour::Neighbour,
         route::{
             Flow,
@@ -238,7 +237,7 @@ impl Path {
         let device = held.device.clone();
         let net = device.net(&rcu);
         // The notifier may have run before we took the device.
-        if !is_registered(&device) || net.cookie() != self.key.net_cookie {
+        if !device.is_registered() || net.cookie() != self.key.net_cookie {
             self.release(&device);
             return gone;
         }

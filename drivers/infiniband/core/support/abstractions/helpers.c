@@ -2,6 +2,7 @@
 /* Inline functions and macros, as functions that Rust can call. */
 
 #include <linux/debugfs.h>
+#include <linux/ipv6.h>
 #include <linux/jiffies.h>
 #include <linux/netdevice.h>
 #include <linux/rhashtable.h>
@@ -105,6 +106,16 @@ void rust_helper_put_net(struct net *net)
 bool rust_helper_netif_running(const struct net_device *dev)
 {
 	return netif_running(dev);
+}
+
+bool rust_helper_ipv6_mod_enabled(void)
+{
+	return ipv6_mod_enabled();
+}
+
+bool rust_helper_netif_is_registered(const struct net_device *dev)
+{
+	return READ_ONCE(dev->reg_state) == NETREG_REGISTERED;
 }
 
 bool rust_helper_netif_carrier_ok(const struct net_device *dev)

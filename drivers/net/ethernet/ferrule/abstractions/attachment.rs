@@ -119,8 +119,7 @@ impl<T: Watcher> Monitor<T> {
         let port = link.watcher.port();
 
         let rtnl = lock_rtnl();
-        // SAFETY: The device is valid, and RTNL guards its state.
-        if !unsafe { bindings::netdev_is_registered(port.as_raw()) } {
+        if !port.is_registered() {
             return Err(ENODEV);
         }
         if self.links.find(port).is_some() {

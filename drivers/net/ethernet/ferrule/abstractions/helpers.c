@@ -5,6 +5,7 @@
 #include <linux/if_vlan.h>
 #include <linux/inetdevice.h>
 #include <linux/netdevice.h>
+#include <linux/sched/signal.h>
 #include <linux/skbuff.h>
 #include <net/inet6_hashtables.h>
 #include <net/ipv6.h>
@@ -159,12 +160,12 @@ int rust_helper_skb_output_by(struct sk_buff *skb, struct net *net,
 	return dst_output(net, NULL, skb);
 }
 
-/* The host's devices, routes and sockets */
-
-bool rust_helper_netdev_is_registered(const struct net_device *dev)
+bool rust_helper_current_is_killed(void)
 {
-	return dev->reg_state == NETREG_REGISTERED;
+	return fatal_signal_pending(current);
 }
+
+/* The host's devices, routes and sockets */
 
 bool rust_helper_netif_is_lag_master(const struct net_device *dev)
 {
@@ -201,11 +202,6 @@ struct in_ifaddr *rust_helper_in_dev_first_ifa_rcu(const struct net_device *dev)
 struct in_ifaddr *rust_helper_in_dev_next_ifa_rcu(const struct in_ifaddr *ifa)
 {
 	return rcu_dereference(ifa->ifa_next);
-}
-
-bool rust_helper_ipv6_mod_enabled(void)
-{
-	return ipv6_mod_enabled();
 }
 
 struct dst_entry *rust_helper_tcp_route4(struct net *net, int oif,

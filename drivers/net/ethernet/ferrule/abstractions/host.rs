@@ -19,6 +19,7 @@ use kernel::{
     sync::rcu, //
 };
 use rdma_support::net::{
+    has_ipv6,
     Net,
     NetDevice, //
 };
@@ -112,8 +113,7 @@ pub(crate) fn has_address(device: &NetDevice, address: IpAddr, rcu: &rcu::Guard)
             }
             !entry.is_null()
         }
-        // SAFETY: It has no requirements.
-        IpAddr::V6(_) if !unsafe { bindings::ipv6_mod_enabled() } => false,
+        IpAddr::V6(_) if !has_ipv6() => false,
         IpAddr::V6(address) => {
             let net = device.net(rcu).as_raw();
             // SAFETY: All three pointers are valid during the call. IPv6 was not turned off at
@@ -151,6 +151,12 @@ pub(crate) fn may_bind(net: &Net, port: u16) -> bool {
     let privileged = unsafe { bindings::inet_port_requires_bind_service(net.as_raw(), port) };
     // SAFETY: The namespace is valid, and holds its owner.
     port == 0 || !privileged || unsafe { bindings::net_bind_capable(net.as_raw()) }
+}
+
+/// Returns whether the current task has a fatal signal.
+pub(crate) fn caller_is_killed() -> bool {
+    // SAFETY: It has no requirements.
+    unsafe { bindings::current_is_killed() }
 }
 
 /// One of the host's output routes, without IPsec.

@@ -66,6 +66,28 @@ pub(crate) trait Transmit: Send + Sync + 'static {
     fn transmit(&self, skb: Skb, device: &EngineDevice, rcu: &rcu::Guard);
 }
 
+/// A new namespace, tuned for an engine, with nothing in it yet.
+pub(crate) struct EngineNet(NetRef);
+
+impl EngineNet {
+    /// It sleeps while any module adds or removes per-namespace state.
+    pub(crate) fn new() -> Result<Self> {
+        // SAFETY: Both namespaces are static.
+        let raw = from_err_ptr(unsafe {
+            bindings::copy_net_ns(
+                bindings::CLONE_NEWNET.into(),
+                &raw mut bindings::init_user_ns,
+                Net::initial().as_raw(),
+            )
+        })?;
+        // SAFETY: The namespace is alive. It has no socket, and no process can reach its sysctls.
+        unsafe { bindings::ferrule_engine_tune(raw, MAX_TIME_WAIT as c_int) };
+        let raw = NonNull::new(raw).ok_or(ENOMEM)?;
+        // SAFETY: We own the reference that the namespace was made with.
+        Ok(Self(unsafe { NetRef::from_raw(raw) }))
+    }
+}
+
 /// A namespace in which Linux's TCP runs for one adapter. Making and dropping it take RTNL.
 ///
 /// # Invariants
@@ -88,9 +110,8 @@ impl<T: Transmit> Namespace<T> {
         ..pin_init::zeroed()
     };
 
-    /// Makes a namespace whose packets go to `wire`. The caller needs `CAP_NET_ADMIN`.
-    pub(crate) fn new(wire: Arc<T>) -> Result<Self> {
-        let net = new_net()?;
+    /// Sends all of a namespace's packets to `wire`. The caller needs `CAP_NET_ADMIN`.
+    pub(crate) fn new(EngineNet(net): EngineNet, wire: Arc<T>) -> Result<Self> {
         // SAFETY: The name is a C string, and the setup function fits.
         let device = NonNull::new(unsafe {
             bindings::alloc_netdev_mqs(
@@ -215,18 +236,3 @@ pub(crate) const TCP_COUNTERS: [&CStr; 6] = [
     c"tcp_listen_drops",
     c"tcp_time_wait_overflows",
 ];
-
-fn new_net() -> Result<NetRef> {
-    // SAFETY: Both namespaces are static.
-    let raw = from_err_ptr(unsafe {
-        bindings::copy_net_ns(
-            bindings::CLONE_NEWNET.into(),
-            &raw mut bindings::init_user_ns,
-            Net::initial().as_raw(),
-        )
-    })?;
-    // SAFETY: The namespace is alive. It has no socket yet, and no process can reach its sysctls.
-    unsafe { bindings::ferrule_engine_tune(raw, MAX_TIME_WAIT as c_int) };
-    // SAFETY: We own the reference that the namespace was made with.
-    Ok(unsafe { NetRef::from_raw(NonNull::new(raw).ok_or(ENOMEM)?) })
-}

@@ -3,7 +3,7 @@
 //! The wrappers against the real stack: a connection inside one engine, whose wire is a mirror.
 
 use super::{
-    namespace::{EngineDevice, Namespace, Transmit},
+    namespace::{EngineDevice, EngineNet, Namespace, Transmit},
     skb::Skb,
     socket::{Acceptor, ListeningSocket, Socket},
     staging::{Full, Staging},
@@ -104,7 +104,7 @@ struct Pair {
 }
 
 fn connected_pair(server: SocketAddr) -> Result<Pair> {
-    let namespace = Namespace::new(Arc::new(Mirror, GFP_KERNEL)?)?;
+    let namespace = Namespace::new(EngineNet::new()?, Arc::new(Mirror, GFP_KERNEL)?)?;
     let bound = |port| Socket::transparent(namespace.net(), (server.ip(), port).into(), 0);
     let handshakes = Arc::new(Counter::new(), GFP_KERNEL)?;
     let listener = ListeningSocket::new(bound(server.port())?, 1, handshakes.clone())?;
@@ -187,7 +187,7 @@ mod stream {
 
     #[test]
     fn placeholders_share_a_port_only_with_each_other() -> Result {
-        let namespace = Namespace::new(Arc::new(Mirror, GFP_KERNEL)?)?;
+        let namespace = Namespace::new(EngineNet::new()?, Arc::new(Mirror, GFP_KERNEL)?)?;
         let (net, address) = (namespace.net(), ([10, 0, 0, 1], 7).into());
         let _wildcard = Socket::placeholder(net, ([0; 4], 7).into(), 0)?;
         let _specific = Socket::placeholder(net, address, 0)?;

@@ -136,6 +136,7 @@ impl Adapter {
     pub fn new(port: &NetDevice, name: &CStr, client: Arc<dyn Client>) -> Result<Self> {
         check_port(name, port)?;
         let registry = REGISTRY.get().ok_or(ENODEV)?;
+        let net = registry.net_maker.make(port)?;
         let stats = Stats {
             name: CString::try_from(name)?,
             counters: Counters::new(),
@@ -145,7 +146,7 @@ impl Adapter {
         let control_queue = WorkQueue::for_reclaim(c"ferrule_cpl", Kind::Unbound)?;
         let data_queue = WorkQueue::new(c"ferrule_data", Kind::SoftIrq)?;
         let watcher = PortWatcher {
-            engine: Engine::new(port, stats, &control_queue, &data_queue)?,
+            engine: Engine::new(port, net, stats, &control_queue, &data_queue)?,
             client,
             closing: AtomicFlag::new(false),
         };

@@ -23,6 +23,7 @@ use crate::{
         host,
         namespace::{
             EngineDevice,
+            EngineNet,
             Namespace, //
         },
         socket::Socket, //
@@ -71,6 +72,7 @@ pub(super) struct Engine {
 impl Engine {
     pub(super) fn new(
         port: &NetDevice,
+        net: EngineNet,
         stats: Arc<Stats>,
         control_queue: &Queue,
         data_queue: &Queue,
@@ -83,7 +85,7 @@ impl Engine {
             time_wait: TimeWait::new(control_queue, stats.clone())?,
             control_queue: Queue::clone(control_queue),
             data_queue: Queue::clone(data_queue),
-            namespace: Namespace::new(Port::new(port, stats)?)?,
+            namespace: Namespace::new(net, Port::new(port, stats)?)?,
         });
         Arc::pin_init(engine, GFP_KERNEL)
     }

@@ -27,6 +27,7 @@ mod engine;
 mod ids;
 mod l2t;
 pub(crate) mod listener;
+mod net_maker;
 mod open;
 mod port;
 mod ports;

@@ -2,7 +2,10 @@
 
 //! What the adapters share.
 
-use super::adapter::PortWatcher;
+use super::{
+    adapter::PortWatcher,
+    net_maker::NetMaker, //
+};
 use crate::abstractions::attachment::Monitor;
 use kernel::{
     prelude::*,
@@ -20,6 +23,7 @@ pub(super) static REGISTRY: Global<Registry> = Global::new();
 
 pub(crate) struct Registry {
     pub(super) ports: Arc<Monitor<PortWatcher>>,
+    pub(super) net_maker: NetMaker,
     pub(super) debugfs: Dir,
 }
 
@@ -27,6 +31,7 @@ pub(crate) struct Registry {
 pub(crate) fn install() -> Result<Installed<Registry>> {
     let registry = Registry {
         ports: Monitor::new()?,
+        net_maker: NetMaker::new()?,
         debugfs: Dir::new(c"ferrule")?,
     };
     REGISTRY.install(Arc::new(registry, GFP_KERNEL)?)

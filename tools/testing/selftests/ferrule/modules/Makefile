@@ -2,3 +2,4 @@
 
 obj-m += cm_shell/
 obj-m += mock_ib.o
+obj-m += netns_gate.o

@@ -104,6 +104,12 @@ impl NetDevice {
         Some(unsafe { (*self.as_raw()).dev_addr.cast::<MacAddr>().read_volatile() })
     }
 
+    /// Returns whether the device's removal has yet to begin. Only RTNL keeps that true.
+    pub fn is_registered(&self) -> bool {
+        // SAFETY: The device is valid.
+        unsafe { bindings::netif_is_registered(self.as_raw()) }
+    }
+
     /// Returns whether the device is up and has a carrier.
     pub fn is_active(&self) -> bool {
         // SAFETY: The device is valid.

@@ -16,6 +16,7 @@ pub use address::{
 };
 pub use device::NetDevice;
 pub use namespace::{
+    has_ipv6,
     Net,
     NetRef, //
 };

@@ -8,6 +8,12 @@ use crate::abstractions::bindings;
 use core::ptr::NonNull;
 use kernel::types::Opaque;
 
+/// Returns whether namespaces have IPv6's tables. With `ipv6.disable=1` they are null.
+pub fn has_ipv6() -> bool {
+    // SAFETY: It has no requirements.
+    unsafe { bindings::ipv6_mod_enabled() }
+}
+
 /// A network namespace. A borrowed one may already be dying.
 #[repr(transparent)]
 pub struct Net(Opaque<bindings::net>);

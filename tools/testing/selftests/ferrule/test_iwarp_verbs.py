@@ -20,7 +20,7 @@ from lib.iwarp import (
     pattern,
     start_app,
 )
-from lib.ktap import LONG, case, equal, main, wait_until
+from lib.ktap import LONG, case, equal, main, refusal, wait_until
 from lib.rdma import free_port, veth_pair
 from lib.verbs import Access, Async, Cm, Flags, QpState, Sge, Status, Wr
 
@@ -50,14 +50,6 @@ def check_send(sender, receiver, flags=Flags.SIGNALED):
     receiver.recv_cq.next()
     sender.send_cq.next()
     equal(target.read(), data)
-
-
-def error_of(function, *arguments, **options):
-    try:
-        function(*arguments, **options)
-    except OSError as error:
-        return error.errno
-    raise AssertionError(f"{function.__name__}{arguments}{options} succeeded")
 
 
 @case()
@@ -294,7 +286,8 @@ def application_owns_its_qps():
 def connect_refuses_a_qp_that_is(kind):
     near, far = connected()
     id = near.app.resolve(nodes()[1].ip4, free_port())
-    error_of(near.app.call, "connect", id, 0xFFFFF if kind == "missing" else near.number, 1, 1, b"")
+    number = 0xFFFFF if kind == "missing" else near.number
+    assert refusal(near.app.call, "connect", id, number, 1, 1, b"")
     check_send(near, far)
 
 
@@ -314,9 +307,9 @@ def requests_past_the_limits_are_refused():
         {"sges": limits.sges + 1},
         {"inline": 81},
     ]:
-        equal(error_of(app.qp, cq=cq, **options), errno.EINVAL, str(options))
-    equal(error_of(app.cq, limits.cq_entries + 1), errno.EINVAL, "CQ")
-    equal(error_of(app.srq, limits.srq_entries + 1), errno.EINVAL, "SRQ")
+        equal(refusal(app.qp, cq=cq, **options), errno.EINVAL, str(options))
+    equal(refusal(app.cq, limits.cq_entries + 1), errno.EINVAL, "CQ")
+    equal(refusal(app.srq, limits.srq_entries + 1), errno.EINVAL, "SRQ")
     app.qp(cq=cq, send_wr=limits.work_requests, recv_wr=limits.work_requests)
 
 
@@ -357,7 +350,7 @@ def pinned_memory_is_accounted_and_limited():
     # A region starts in mid-page, so it takes one page more than its size.
     region = app.region(600 << 10)
     equal(pinned_kib(), 604, "pinned KiB")
-    equal(error_of(app.region, 600 << 10), errno.ENOMEM, "the error past the limit")
+    equal(refusal(app.region, 600 << 10), errno.ENOMEM, "the error past the limit")
     equal(pinned_kib(), 604, "pinned KiB")
     region.deregister()
     equal(pinned_kib(), 0, "pinned KiB")
@@ -377,7 +370,7 @@ def another_users_qp_cannot_be_named_in(call):
         caller.connect()
         id = stranger.expect(Cm.CONNECT_REQUEST).id
     state = theirs.state()
-    equal(error_of(stranger.call, call, id, theirs.number, 4, 4, b""), errno.EPERM)
+    equal(refusal(stranger.call, call, id, theirs.number, 4, 4, b""), errno.EPERM)
     equal(theirs.state(), state, "the QP's state")
     if call == "accept":
         caller.expect(Cm.REJECTED)
@@ -394,7 +387,7 @@ def removal_disassociates_a_process_that_holds_on():
     far.expect(Cm.DISCONNECTED)
     wait_until(lambda: near.app.cm_event().kind == Cm.DEVICE_REMOVAL, "the removal event")
     wait_until(lambda: near.app.async_event()[0] == Async.DEVICE_FATAL, "the fatal event")
-    equal(error_of(near.app.cq), errno.EIO, "the error of a verb")
+    equal(refusal(near.app.cq), errno.EIO, "the error of a verb")
     # The queues are gone, and touching their rings must not kill it.
     near.post_recv(source.sge())
     near.send_cq.poll(0)

@@ -14,7 +14,7 @@ from lib.allocations import each_allocation_fails, starve_workers
 from lib.gateways import FAR, Site, Tap, load_hardware_like_rxe, new_mac
 from lib.host import MAIN
 from lib.kernel import DEBUG_KERNEL, KernelLog, Trace, set_value, unload
-from lib.ktap import case, defer, equal, main, note, scope, shared, wait_until
+from lib.ktap import case, defer, equal, main, note, refusal, scope, shared, wait_until
 from lib.paths import (
     PARAMETERS,
     Pinger,
@@ -276,14 +276,6 @@ def without_the_module_the_kernel_is_stock():
         rping = Pinger(site.client, site.neighbour)
         gateways.change_peer_mac(site)
         rping.client.wait_for("RDMA_CM_EVENT_UNREACHABLE")
-
-
-def refusal(function, *arguments):
-    try:
-        function(*arguments)
-    except OSError as error:
-        return error.errno
-    return None
 
 
 @case()

@@ -102,6 +102,15 @@ def equal(actual, expected, what="value"):
     assert actual == expected, f"{what}: got {actual!r}, expected {expected!r}"
 
 
+def refusal(function, *arguments, **options):
+    """Returns the errno with which a call fails, or None."""
+    try:
+        function(*arguments, **options)
+    except OSError as error:
+        return error.errno
+    return None
+
+
 def wait_until(condition, what, timeout=30):
     """Polls condition until it returns something true, and returns that."""
     deadline = time.monotonic() + timeout * SLOWDOWN

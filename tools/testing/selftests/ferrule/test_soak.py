@@ -66,7 +66,9 @@ def soak():
     growth = rest() - before
     note(f"{rounds * len(sites)} moves, {rounds * len(sites) * CONNECTIONS} connections")
     note(f"kernel memory changed by {growth} KiB")
-    note(f"most grown: {(holders() - held).most_common(10)}")
+    now = holders()
+    note(f"live objects and vmalloc changed by {now.total() - held.total()} KiB")
+    note(f"most grown: {(now - held).most_common(15)}")
     assert growth < TOLERANCE_KIB
 
 

@@ -26,6 +26,7 @@ use kernel::{
     prelude::*, //
 };
 use rdma_support::net::{
+    has_ipv6,
     Net,
     NetDevice, //
 };
@@ -83,7 +84,8 @@ impl Flow<'_> {
                 // SAFETY: The namespace is valid, and `flow` holds a `flowi4`.
                 from_err_ptr(unsafe { bindings::__ip_route_output_key(net, flow.cast()) })?.cast()
             }
-            // SAFETY: The namespace is valid, and `flow` holds a `flowi6`.
+            Ends::V6(..) if !has_ipv6() => return Err(ENETUNREACH),
+            // SAFETY: The namespace is valid and has IPv6's tables, and `flow` holds a `flowi6`.
             Ends::V6(..) => unsafe {
                 bindings::ip6_route_output_flags(net, ptr::null(), flow.cast(), 0)
             },
@@ -140,8 +142,9 @@ impl Flow<'_> {
                 let kind = unsafe { bindings::inet_addr_type_dev_table(net, device, destination) };
                 kind == bindings::RTN_LOCAL
             }
+            Ends::V6(..) if !has_ipv6() => false,
             Ends::V6(_, destination) => {
-                // SAFETY: The namespace and the device are valid.
+                // SAFETY: The namespace and the device are valid, and IPv6's tables exist.
                 unsafe { bindings::ipv6_chk_addr(net, &in6_addr(destination), device, 0) != 0 }
             }
         }

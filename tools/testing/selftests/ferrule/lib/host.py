@@ -13,6 +13,8 @@ from pathlib import Path
 from .agent import ADDRESS, STATUS_MARK
 from .ktap import SLOWDOWN, defer, wait_until
 
+IPV6 = Path("/proc/sys/net/ipv6").exists()
+
 
 class Process:
     """A shell command in the background, killed when the scope ends.
@@ -144,8 +146,8 @@ class Host:
 
     def fails(self, command, timeout=60):
         """Runs a shell command that must fail, and returns its output."""
-        process = self.spawn(command)
-        output = process.wait(timeout, check=False)
+        with contextlib.closing(self.spawn(command)) as process:
+            output = process.wait(timeout, check=False)
         assert process.status, f"`{command}` succeeded\n{output}"
         return output
 
@@ -171,9 +173,10 @@ class Namespace(Host):
         self._path = Path("/run/netns", self.name)
         MAIN.run(f"ip netns add {self.name}")
         defer(self.delete)
-        with self.entered():
-            # Addresses are usable at once.
-            Path("/proc/sys/net/ipv6/conf/default/accept_dad").write_text("0")
+        if IPV6:
+            with self.entered():
+                # Addresses are usable at once.
+                Path("/proc/sys/net/ipv6/conf/default/accept_dad").write_text("0")
         MAIN.run(f"ip -n {self.name} link set lo up")
 
     def delete(self):

@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from .host import MAIN, PEER, Host, Namespace
+from .host import IPV6, MAIN, PEER, Host, Namespace
 from .ktap import defer, equal, wait_until
 
 _devices = itertools.count()
@@ -52,7 +52,7 @@ def _bring_up(host, number, mtu):
     node = Node(host, "eth0", f"10.0.0.{number}", f"fd00::{number}")
     host.ip(
         f"address add {node.ip4}/24 dev eth0",
-        f"address add {node.ip6}/64 dev eth0 nodad",
+        *([f"address add {node.ip6}/64 dev eth0 nodad"] if IPV6 else []),
         f"link set eth0 mtu {mtu} up",
     )
     return node

@@ -4,6 +4,7 @@
 import contextlib
 import itertools
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -17,16 +18,16 @@ IPV6 = Path("/proc/sys/net/ipv6").exists()
 
 
 class Process:
-    """A shell command in the background, killed when the scope ends.
+    """A command in the background, killed when the scope ends.
 
     Its standard output and error go together to `output`.
     """
 
-    def __init__(self, command, prefix=()):
+    def __init__(self, command, arguments):
         self.command = command
         self._log = tempfile.TemporaryFile(mode="a+b")
         self._child = subprocess.Popen(
-            [*prefix, "bash", "-c", command],
+            arguments,
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -49,6 +50,11 @@ class Process:
         """Writes to its standard input."""
         self._child.stdin.write(text.encode())
         self._child.stdin.flush()
+
+    def send_last(self, text):
+        """Writes to its standard input, and closes that."""
+        with self._child.stdin:
+            self.send(text)
 
     def signal(self, number):
         """Signals it and its children."""
@@ -137,7 +143,7 @@ class Host:
     _prefix = ()
 
     def spawn(self, command):
-        return Process(command, self._prefix)
+        return Process(command, [*self._prefix, "bash", "-c", command])
 
     def run(self, command, timeout=60, check=True):
         """Runs a shell command to its end, and returns its output."""
@@ -151,10 +157,20 @@ class Host:
         assert process.status, f"`{command}` succeeded\n{output}"
         return output
 
+    def entered(self):
+        return contextlib.nullcontext()
+
+    def tool(self, command, lines=()):
+        """As run(), for a netlink tool. With no shell and no sysfs to mount, it is much quicker."""
+        with self.entered():
+            process = Process("\n".join([command, *lines]), shlex.split(command))
+        with contextlib.closing(process):
+            process.send_last("".join(f"{line}\n" for line in lines))
+            return process.wait()
+
     def ip(self, *commands):
         """Runs ip(8) commands, all in one process."""
-        lines = "\n".join(commands)
-        return self.run(f"ip -batch - <<'END'\n{lines}\nEND")
+        return self.tool("ip -batch -", commands)
 
     def counters(self):
         """Returns the SNMP counters, under nstat's names, such as TcpInSegs."""
@@ -171,13 +187,13 @@ class Namespace(Host):
         self.name = f"{label}-{os.getpid()}-{next(self._numbers)}"
         self._prefix = ("ip", "netns", "exec", self.name)
         self._path = Path("/run/netns", self.name)
-        MAIN.run(f"ip netns add {self.name}")
+        MAIN.tool(f"ip netns add {self.name}")
         defer(self.delete)
         if IPV6:
             with self.entered():
                 # Addresses are usable at once.
                 Path("/proc/sys/net/ipv6/conf/default/accept_dad").write_text("0")
-        MAIN.run(f"ip -n {self.name} link set lo up")
+        self.ip("link set lo up")
 
     def delete(self):
         if self._path.exists():
@@ -201,6 +217,9 @@ class PeerGuest(Host):
 
     def spawn(self, command):
         return RemoteProcess(command)
+
+    def tool(self, command, lines=()):
+        return self.run("\n".join([f"{command} <<'END'", *lines, "END"]))
 
 
 def unprivileged():

@@ -22,7 +22,8 @@ def add_device(host, kind, netdev):
     """Adds a "ferrule", "siw" or "rxe" device until the scope ends. Returns its name."""
     name = f"{kind}{next(_devices)}"
     # Looking at the link brings its pending events forward, which would reach the new device.
-    host.run(f"ip link show dev {netdev} && rdma link add {name} type {kind} netdev {netdev}")
+    host.ip(f"link show dev {netdev}")
+    host.tool(f"rdma link add {name} type {kind} netdev {netdev}")
     defer(host.run, f"[ ! -e /sys/class/infiniband/{name} ] || rdma link delete {name}")
     return name
 
@@ -80,7 +81,7 @@ def wait_for_listener(host, port, process=None):
     def listening():
         if process and process.status is not None:
             raise AssertionError(f"`{process.command}` ended early\n{process.output}")
-        return re.search(rf"state LISTEN .*src-addr \S+:{port}\b", host.run("rdma res show cm_id"))
+        return re.search(rf"state LISTEN .*src-addr \S+:{port}\b", host.tool("rdma res show cm_id"))
 
     wait_until(listening, f"a listener on port {port}", 60)
 

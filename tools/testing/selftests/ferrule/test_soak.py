@@ -50,7 +50,7 @@ def churn(sites, seconds):
     return rounds
 
 
-@case(long=True, timeout=SECONDS + 900)
+@case(long=True, timeout=2 * SECONDS + 900)
 def soak():
     gateways.load_hardware_like_rxe()
     sites = [gateways.Site(kind, peers=("remote",)) for kind in ("ferrule", "rxe")]
@@ -60,7 +60,8 @@ def soak():
         wait_until(lambda: objects() == idle, "the tables to empty, after TIME-WAIT", 150)
         return kernel_memory()
 
-    churn(sites, 10)
+    # Fills the pools of workers, stacks and slabs, which would otherwise count as growth.
+    churn(sites, SECONDS / 10)
     before, held = rest(), holders()
     rounds = churn(sites, SECONDS)
     growth = rest() - before

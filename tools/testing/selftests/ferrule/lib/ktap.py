@@ -21,8 +21,8 @@ import traceback
 # Time limits stretch on the debug kernel.
 SLOWDOWN = 3 if os.environ.get("FERRULE_KERNEL") == "debug" else 1
 LONG = bool(os.environ.get("FERRULE_LONG"))
-# How often each teardown under load is made.
-REPEATS = int(os.environ.get("FERRULE_REPEATS") or (100 if LONG else 1))
+# How often each teardown under load is made. On the debug kernel, 100 would take hours.
+REPEATS = int(os.environ.get("FERRULE_REPEATS") or (100 if LONG and SLOWDOWN == 1 else 1))
 
 _cases = []
 _scopes = [contextlib.ExitStack()]

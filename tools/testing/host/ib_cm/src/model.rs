@@ -429,6 +429,15 @@ fn connection_without_retries() {
 }
 
 #[test]
+fn second_server_id_without_retries() {
+    explore(Setting {
+        retries: 0,
+        server_ids: 2,
+        ..CONNECTION
+    });
+}
+
+#[test]
 #[ignore = "takes minutes"]
 fn connection() {
     explore(CONNECTION);

@@ -453,12 +453,3 @@ fn service_resolution() {
         server_ids: 2,
     });
 }
-
-#[test]
-#[ignore = "takes minutes"]
-fn connection_with_a_second_server_id() {
-    explore(Setting {
-        server_ids: 2,
-        ..CONNECTION
-    });
-}

@@ -2,14 +2,15 @@
 # SPDX-License-Identifier: GPL-2.0
 """The adapter under floods, and taken away under load."""
 
+import contextlib
 import itertools
 from pathlib import Path
 
 from lib.adapter import Wire, table, unseen_by_host
-from lib.host import MAIN
+from lib.host import MAIN, Namespace
 from lib.iwarp import Rig, counted, counter
-from lib.kernel import DEBUGFS, KernelLog, meminfo, unload
-from lib.ktap import REPEATS, case, equal, main, note, scope, wait_until
+from lib.kernel import DEBUGFS, KernelLog, meminfo, unload, workers
+from lib.ktap import REPEATS, case, defer, equal, main, note, scope, wait_until
 from lib.rdma import free_port, rping, rping_server, veth_pair
 
 MAX_BACKLOG = 1024
@@ -138,6 +139,11 @@ def is_asleep_in(process, function):
     return function in Path(f"/proc/{process.pid}/stack").read_text()
 
 
+def a_worker_is_in(function):
+    with contextlib.suppress(OSError):
+        return any(function in (worker / "stack").read_text() for worker in workers())
+
+
 @case(debug=True)
 def link_add_gives_way_to_its_ports_removal():
     """The clean-up waits for link add's port, a module for the clean-up, link add for that."""
@@ -156,6 +162,25 @@ def link_add_gives_way_to_its_ports_removal():
         (gate / "closed").write_text("0")
     link_add.wait_for("No such device", 10)
     module.wait()
+
+
+@case(debug=True)
+def namespace_outlasts_a_links_removal_from_it():
+    """Link delete sends a uevent in each namespace, through a socket that the clean-up frees."""
+    gate = Path("/sys/module/compat_gate/parameters")
+    node, _ = veth_pair("ferrule", None)
+    doomed = Namespace("doomed")
+    MAIN.run("modprobe compat_gate")
+    defer(MAIN.run, "rmmod compat_gate")
+    (gate / "netns").write_text(str(Path("/run/netns", doomed.name).stat().st_ino))
+    try:
+        deletion = MAIN.spawn(f"exec rdma link delete {node.device}")
+        wait_until(lambda: (gate / "reached").read_text() == "Y\n", "link delete")
+        doomed.delete()
+        wait_until(lambda: a_worker_is_in("rdma_dev_exit_net"), "the clean-up to wait", 10)
+    finally:
+        (gate / "netns").write_text("0")
+    deletion.wait()
 
 
 main()

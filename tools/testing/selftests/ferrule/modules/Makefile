@@ -3,3 +3,4 @@
 obj-m += cm_shell/
 obj-m += mock_ib.o
 obj-m += netns_gate.o
+obj-m += compat_gate.o

@@ -135,13 +135,13 @@ def taken_away_under(load, teardown):
             tear_down(load, teardown)
 
 
-def is_asleep_in(process, function):
-    return function in Path(f"/proc/{process.pid}/stack").read_text()
+def is_asleep_in(pid, function):
+    return function in Path(f"/proc/{pid}/stack").read_text()
 
 
 def a_worker_is_in(function):
     with contextlib.suppress(OSError):
-        return any(function in (worker / "stack").read_text() for worker in workers())
+        return any(is_asleep_in(worker.name, function) for worker in workers())
 
 
 @case(debug=True)
@@ -155,9 +155,9 @@ def link_add_gives_way_to_its_ports_removal():
         doomed.host.delete()
         wait_until(lambda: (gate / "reached").read_text() == "Y\n", "the clean-up")
         module = MAIN.spawn("exec rmmod netns_gate")
-        wait_until(lambda: is_asleep_in(module, "unregister_pernet_subsys"), "rmmod to wait")
+        wait_until(lambda: is_asleep_in(module.pid, "unregister_pernet_subsys"), "rmmod to wait")
         link_add = node.host.spawn("exec rdma link add late type ferrule netdev eth0")
-        wait_until(lambda: is_asleep_in(link_add, "nldev_newlink"), "link add to wait")
+        wait_until(lambda: is_asleep_in(link_add.pid, "nldev_newlink"), "link add to wait")
     finally:
         (gate / "closed").write_text("0")
     link_add.wait_for("No such device", 10)

@@ -12,8 +12,8 @@ from lib.adapter import host_socket, table
 from lib.allocations import THIS_THREAD, count_only_near, each_allocation_fails
 from lib.iwarp import Rig
 from lib.iwarp_wire import REQUEST_KEY, Frame
-from lib.kernel import DEBUG_KERNEL, DEBUGFS, workers
-from lib.ktap import case, main, note, scope, wait_until
+from lib.kernel import DEBUGFS, workers
+from lib.ktap import DEBUG_KERNEL, case, main, note, scope, wait_until
 from lib.paths import Pinger, check_wire, wait_for_path
 from lib.rdma import free_port, rping, veth_pair
 from lib.verbs import Cm

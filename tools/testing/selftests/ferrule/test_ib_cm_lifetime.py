@@ -11,8 +11,20 @@ import time
 from lib.allocations import each_allocation_fails, failing_allocation
 from lib.cm_peer import RocePeer, cm_counter, expect_no_ids, ib_cm_counter
 from lib.ib_cm_wire import Kind, Message
-from lib.kernel import DEBUG_KERNEL, is_ours, unload, workers
-from lib.ktap import LONG, REPEATS, SLOWDOWN, case, equal, main, note, refusal, scope, wait_until
+from lib.kernel import is_ours, unload, workers
+from lib.ktap import (
+    DEBUG_KERNEL,
+    LONG,
+    REPEATS,
+    SLOWDOWN,
+    case,
+    equal,
+    main,
+    note,
+    refusal,
+    scope,
+    wait_until,
+)
 from lib.mock_ib import PEER_LID, QPN, MockPort, af_ib
 from lib.rdma import free_port, rping, veth_pair, wait_for_listener
 from lib.ucma import Event

@@ -19,8 +19,8 @@ from lib.cm_shell import (
     iw_cm_ids,
 )
 from lib.host import MAIN
-from lib.kernel import DEBUG_KERNEL, KernelLog, Trace, set_value
-from lib.ktap import LONG, case, equal, main, note, scope, shared, wait_until
+from lib.kernel import KernelLog, Trace, set_value
+from lib.ktap import DEBUG_KERNEL, LONG, case, equal, main, note, scope, shared, wait_until
 from lib.rdma import free_port, veth_pair, wait_for_listener
 
 ADDRESS = "192.0.2.9"

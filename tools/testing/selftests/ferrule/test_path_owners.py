@@ -13,8 +13,19 @@ from lib import gateways, ucma
 from lib.allocations import each_allocation_fails, starve_workers
 from lib.gateways import FAR, Site, Tap, load_hardware_like_rxe, new_mac
 from lib.host import MAIN
-from lib.kernel import DEBUG_KERNEL, KernelLog, Trace, set_value, unload
-from lib.ktap import case, defer, equal, main, note, refusal, scope, shared, wait_until
+from lib.kernel import KernelLog, Trace, set_value, unload
+from lib.ktap import (
+    DEBUG_KERNEL,
+    case,
+    defer,
+    equal,
+    main,
+    note,
+    refusal,
+    scope,
+    shared,
+    wait_until,
+)
 from lib.paths import (
     PARAMETERS,
     Pinger,

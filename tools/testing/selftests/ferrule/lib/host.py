@@ -218,6 +218,9 @@ class PeerGuest(Host):
     def spawn(self, command):
         return RemoteProcess(command)
 
+    def entered(self):
+        raise TypeError("a thread cannot move to the second guest")
+
     def tool(self, command, lines=()):
         return self.run("\n".join([f"{command} <<'END'", *lines, "END"]))
 

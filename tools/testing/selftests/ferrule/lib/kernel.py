@@ -10,7 +10,6 @@ from .host import MAIN
 from .ktap import defer, wait_until
 
 DEBUGFS = Path("/sys/kernel/debug")
-DEBUG_KERNEL = os.environ.get("FERRULE_KERNEL") == "debug"
 
 
 def set_value(path, value):

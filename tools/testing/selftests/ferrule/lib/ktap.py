@@ -18,11 +18,12 @@ import sys
 import time
 import traceback
 
+DEBUG_KERNEL = os.environ.get("FERRULE_KERNEL") == "debug"
 # Time limits stretch on the debug kernel.
-SLOWDOWN = 3 if os.environ.get("FERRULE_KERNEL") == "debug" else 1
+SLOWDOWN = 3 if DEBUG_KERNEL else 1
 LONG = bool(os.environ.get("FERRULE_LONG"))
 # How often each teardown under load is made. On the debug kernel, 100 would take hours.
-REPEATS = int(os.environ.get("FERRULE_REPEATS") or (100 if LONG and SLOWDOWN == 1 else 1))
+REPEATS = int(os.environ.get("FERRULE_REPEATS") or (100 if LONG and not DEBUG_KERNEL else 1))
 
 _cases = []
 _scopes = [contextlib.ExitStack()]

@@ -278,13 +278,13 @@ def icmp_lowers_the_mss_only_if_it_quotes_a_segment_in_flight():
     while len((packet := wire.next_segment()[0])) <= 52:
         pass
     following = (int.from_bytes(packet[24:28]) + len(packet) - 52) % 2**32
+    session.peer.receive(Op.SEND)
+    session.qp.send_cq.next()
+    # With nothing to send again, TCP would not look at its MSS of its own accord.
+    wait_until(lambda: table(rig.node, "connections")[0]["unacked"] == "0", "the ACK")
     with counted(rig.node, "demux_icmp"), counted(rig.node, "path_updates"):
         wire.send(wire.too_big(packet[:24] + struct.pack("!I", following), 1000))
     wait_until(lambda: mss() == "948", "the smaller MSS")
-    session.peer.receive(Op.SEND)
-    session.qp.send_cq.next()
-    session.peer.largest_ulpdu = 0
-    session.check_traffic(20000)
     session.peer.largest_ulpdu = 0
     session.check_traffic(20000)
     assert session.peer.largest_ulpdu < 948

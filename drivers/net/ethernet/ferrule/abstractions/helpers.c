@@ -411,9 +411,11 @@ void rust_helper_sk_set_state_change(struct sock *sk, void (*call)(struct sock *
 
 void rust_helper_sk_set_mss_clamp(struct sock *sk, u16 mss)
 {
+	struct inet_connection_sock *icsk = inet_csk(sk);
+
 	WRITE_ONCE(tcp_sk(sk)->rx_opt.mss_clamp, mss);
-	/* TCP works its MSS out again when this is not the route's MTU. */
-	inet_csk(sk)->icsk_pmtu_cookie = 0;
+	/* FPDUs are cut to the cached MSS before TCP would work it out again. */
+	icsk->icsk_sync_mss(sk, icsk->icsk_pmtu_cookie);
 }
 
 void rust_helper_sock_hold(struct sock *sk)

@@ -9,23 +9,21 @@ from pathlib import Path
 
 from lib import gateways
 from lib.adapter import host_socket, table
-from lib.allocations import THIS_THREAD, count_only_near, each_allocation_fails
+from lib.allocations import THIS_THREAD, each_allocation_fails, spare, spare_all_but
+from lib.host import MAIN
 from lib.iwarp import Rig
 from lib.iwarp_wire import REQUEST_KEY, Frame
 from lib.kernel import DEBUGFS, workers
-from lib.ktap import DEBUG_KERNEL, case, main, note, scope, wait_until
+from lib.ktap import DEBUG_KERNEL, case, defer, main, note, wait_until
 from lib.paths import Pinger, check_wire, wait_for_path
 from lib.rdma import free_port, rping, veth_pair
 from lib.verbs import Cm
 
-
-# The allocator's own frames are among them. Deeper down, the kernel makes thousands of
-# allocations for the namespace and for sysfs, and a failure reaches us as the first one's does.
-FRAMES = 9
+NETLINK_RDMA = 20
 
 
 def check_each(attempt, tasks, least=3):
-    count = len(each_allocation_fails(attempt, tasks, most=1000))
+    count = len(each_allocation_fails(attempt, tasks, most=2000))
     note(f"{count} allocations")
     assert count >= least
 
@@ -36,31 +34,34 @@ def check_nothing_is_left(rig):
     wait_until(lambda: not any(table(rig.node, name) for name in names), "empty tables")
 
 
-def link_add(rig):
+def link_add_request(name, netdev):
     def attribute(kind, text):
         value = text.encode() + b"\0"
         return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
 
-    netlink_rdma, newlink, name, link_type, netdev = 20, 5 << 10 | 3, 2, 65, 51
-    body = attribute(name, "starved") + attribute(link_type, "ferrule") + attribute(netdev, "eth0")
-    request = struct.pack("IHHII", 16 + len(body), newlink, 1, 0, 0) + body
+    newlink, name_kind, type_kind, netdev_kind = 5 << 10 | 3, 2, 65, 51
+    body = b"".join(map(attribute, (name_kind, type_kind, netdev_kind), (name, "ferrule", netdev)))
+    return struct.pack("IHHII", 16 + len(body), newlink, 1, 0, 0) + body
+
+
+def link_add(tasks, least):
+    """It makes no namespace, as each would repeat hundreds of allocations for its sysfs."""
+    MAIN.run("modprobe iw_ferrule")
+    MAIN.ip("link add starving up type veth peer starving-peer")
+    defer(MAIN.ip, "link delete starving")
 
     def attempt(failing):
-        channel = host_socket(rig.plain.host, socket.AF_NETLINK, socket.SOCK_RAW, netlink_rdma)
+        channel = host_socket(MAIN, socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_RDMA)
         with failing(), contextlib.suppress(OSError):
-            channel.send(request)
+            channel.send(link_add_request("starved", "starving"))
         if Path("/sys/class/infiniband/starved").exists():
-            rig.plain.host.run("rdma link delete starved")
+            MAIN.tool("rdma link delete starved")
         wait_until(lambda: not (DEBUGFS / "ferrule/starved").exists(), "the adapter's end")
 
-    def caller():
-        return THIS_THREAD
-
-    for module, tasks in ("iw_ferrule", caller), ("ferrule", caller), ("ferrule", workers):
-        with scope():
-            count_only_near(module, FRAMES)
-            check_each(attempt, tasks)
-    rping(rig.plain.attach("ferrule"), rig.node)
+    check_each(attempt, tasks, least)
+    # Nothing is left that holds the port or the name.
+    MAIN.tool("rdma link add starved type ferrule netdev starving")
+    rping(*veth_pair("ferrule", "ferrule"))
 
 
 def listen(rig):
@@ -117,7 +118,20 @@ def accept(rig):
 
 if DEBUG_KERNEL:
 
-    @case(each=[link_add, listen, connect, request, accept], long=True, timeout=3600)
+    @case(long=True, timeout=3600)
+    def allocations_fail_in_link_adds_caller():
+        MAIN.run("modprobe ib_uverbs")
+        # It makes about a thousand more, and ib_core hides their failure from the driver.
+        spare("ib_uverbs")
+        link_add(lambda: THIS_THREAD, least=300)
+
+    @case(long=True, timeout=3600)
+    def allocations_fail_in_link_adds_worker():
+        MAIN.run("modprobe ferrule")
+        spare_all_but("ferrule")
+        link_add(workers, least=300)
+
+    @case(each=[listen, connect, request, accept], long=True, timeout=3600)
     def allocations_fail_in(operation):
         rig = Rig(nodes=veth_pair(None, "ferrule"))
         operation(rig)

@@ -6,10 +6,13 @@ import types
 from pathlib import Path
 
 from .kernel import DEBUGFS, set_value
-from .ktap import defer, equal, scope
+from .ktap import defer, equal, note, scope
 
 FAILSLAB = DEBUGFS / "failslab"
 THIS_THREAD = ("/proc/thread-self",)
+WORKER_ENDED = FileNotFoundError, ProcessLookupError
+# The kernel's filter looks no further up the stack.
+MAX_FRAMES = 32
 
 
 @contextlib.contextmanager
@@ -19,15 +22,18 @@ def failing_allocation(nth, tasks=THIS_THREAD):
     for name in "verbose", "ignore-gfp-wait":
         set_value(FAILSLAB / name, 0)
     with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(open(f"{task}/fail-nth", "r+b", 0)) for task in tasks]
-        for file in files:
-            file.write(b"%d" % nth)
+        files = []
+        for task in tasks:
+            with contextlib.suppress(*WORKER_ENDED):
+                file = stack.enter_context(open(f"{task}/fail-nth", "r+b", 0))
+                file.write(b"%d" % nth)
+                files.append(file)
+        assert files, "no task can be made to fail"
         try:
             yield result
         finally:
             for file in files:
-                # A worker may have ended meanwhile.
-                with contextlib.suppress(ProcessLookupError):
+                with contextlib.suppress(*WORKER_ENDED):
                     result.reached |= not int(file.read(20))
                     file.write(b"0")
 
@@ -53,17 +59,27 @@ def each_allocation_fails(attempt, tasks=lambda: THIS_THREAD, most=100):
             equal(error, None, "the error without a failed allocation")
             return errors
         errors.append(error)
+        if len(errors) % 100 == 0:
+            note(f"{len(errors)} allocations so far")
     raise AssertionError(f"{most} allocations or more")
 
 
-def count_only_near(module, frames):
-    """Until the scope ends, spares allocations more than so many calls away from the module."""
+def _filter_stacks(rule, module):
     rows = (line.split() for line in Path("/proc/kallsyms").read_text().splitlines())
     code = [int(row[0], 16) for row in rows if row[1] in "tT" and row[3:] == [f"[{module}]"]]
     # No other module shares the last function's page.
-    set_value(FAILSLAB / "require-end", hex(max(code) | 0xFFF))
-    set_value(FAILSLAB / "require-start", hex(min(code)))
-    set_value(FAILSLAB / "stacktrace-depth", frames)
+    set_value(FAILSLAB / f"{rule}-end", hex(max(code) | 0xFFF))
+    set_value(FAILSLAB / f"{rule}-start", hex(min(code)))
+    set_value(FAILSLAB / "stacktrace-depth", MAX_FRAMES)
+
+
+def spare(module):
+    """Until the scope ends, no allocation fails that is made on the module's behalf."""
+    _filter_stacks("reject", module)
+
+
+def spare_all_but(module):
+    _filter_stacks("require", module)
 
 
 def _mark_workers(fail):

@@ -121,8 +121,14 @@ if DEBUG_KERNEL:
     @case(long=True, timeout=3600)
     def allocations_fail_in_link_adds_caller():
         MAIN.run("modprobe ib_uverbs")
-        # It makes about a thousand more, and ib_core hides their failure from the driver.
         spare("ib_uverbs")
+        link_add(lambda: THIS_THREAD, least=300)
+
+    @case(long=True, timeout=3600)
+    def allocations_fail_in_link_adds_uverbs_device():
+        """The caller's other half. ib_core goes on without the client that failed."""
+        MAIN.run("modprobe ib_uverbs")
+        spare_all_but("ib_uverbs")
         link_add(lambda: THIS_THREAD, least=300)
 
     @case(long=True, timeout=3600)

@@ -47,7 +47,7 @@ demo: ## Run rping over the adapter in a guest, and move its gateway
 test: ## Run the host tests, and the selftests on both kernels
 	@scripts/run-tests
 
-test-long: ## The same with the long cases, and every case on the debug kernel
+test-long: ## The same with the long cases, and the base suite on the debug kernel
 	@scripts/run-tests --long
 
 test-install: deb ## Install the packages in a clean guest, boot it and run rping

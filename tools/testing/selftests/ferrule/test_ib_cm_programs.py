@@ -5,6 +5,7 @@
 from functools import partial
 
 from lib import programs, storage
+from lib.kernel import set_value
 from lib.ktap import case, equal, main, shared
 from lib.rdma import veth_pair
 
@@ -28,6 +29,14 @@ def across_a_link(program):
 def on_one_host(program):
     node, _ = link()
     program(node, node)
+
+
+@case(long=True)
+def a_server_that_closes_before_its_ack():
+    """The server preempts rxe's worker at each completion, so its QP is in error by the ACK."""
+    client, server = link()
+    set_value("/sys/devices/virtual/workqueue/cpumask", 1)
+    programs.rcopy(client, server, "taskset 1 chrt --fifo 1")
 
 
 @case(long=True, timeout=600)

@@ -128,13 +128,13 @@ def riostream(client, server):
     rstream(client, server, "riostream")
 
 
-def rcopy(client, server):
+def rcopy(client, server, server_wrapper=""):
     """Both Nodes must be in this guest."""
     folder = tempfile.TemporaryDirectory()
     defer(folder.cleanup)
     source, copy, port = Path(folder.name, "in"), Path(folder.name, "out"), free_port()
     source.write_bytes(os.urandom(2 << 20))
-    listener = server.host.spawn(f"rcopy -p {port}")
+    listener = server.host.spawn(f"{server_wrapper} rcopy -p {port}")
     wait_for_listener(server.host, port, listener)
     with crossing(client, server, 2 << 20):
         _contains(client.host.run(f"rcopy {source} {server.ip4}:{copy} -p {port}"), "2097152 bytes")

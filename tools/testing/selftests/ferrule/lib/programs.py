@@ -12,7 +12,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from .ktap import defer, equal, scope, shared, wait_until
+from .ktap import DEBUG_KERNEL, defer, equal, scope, shared, wait_until
 from .rdma import free_port, rping, rping_server, wait_for_listener
 
 PERFTEST_ITERATIONS = 50
@@ -200,7 +200,9 @@ def qperf(client, server):
     port = free_port()
     listener = server.host.spawn(f"qperf -lp {port}")
     _wait_for_tcp_listener(server.host, port)
-    output = client.host.run(f"qperf {server.ip4} -lp {port} -cm1 -t 1 -to 30 rc_bw rc_lat")
+    # Only whole messages count, and on the debug kernel a second may not be enough for one.
+    seconds = 10 if DEBUG_KERNEL else 1
+    output = client.host.run(f"qperf {server.ip4} -lp {port} -cm1 -t {seconds} -to 30 rc_bw rc_lat")
     _contains(output, r"rc_bw:\n +bw += +[\d.]*[1-9]", r"rc_lat:\n +latency += +[\d.]*[1-9]")
     listener.kill()
 

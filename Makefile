@@ -41,7 +41,7 @@ check-kdir:
 
 ## With a toolchain and kernel of their own (KERNEL_SRC: another Linux 7.3 tree or tarball)
 
-demo: ## Run rping over the adapter in a guest, and move its gateway
+demo: ## Run rping over the adapter in a guest, past a firewall and over a move
 	@scripts/vm -- demo.py
 
 test: ## Run the host tests, and the selftests on both kernels

@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
 # SPDX-License-Identifier: GPL-2.0
-"""Runs rping over the offload adapter, then moves its gateway. Runs in a guest."""
+"""Runs rping over the offload adapter, past a firewall and over a move. Runs in a guest."""
 
 import re
+import time
 from collections import Counter
 from pathlib import Path
 
 from lib import gateways, paths
+from lib.adapter import ways
 from lib.host import MAIN
 from lib.kernel import Trace
 from lib.ktap import scope, wait_until
@@ -39,16 +41,17 @@ def show_messages(trace: Trace, roles: dict[str | None, str]) -> None:
     show("and for the data: " + ", ".join(f"{count} {name}" for name, count in data.items()))
 
 
-def segments(node: Node) -> tuple[int, int]:
-    counters = node.host.counters()
-    return counters["TcpInSegs"], counters["TcpOutSegs"]
+def show_segments(client: Node, server: Node) -> None:
+    """Both namespaces are new, so their counters began at zero."""
+    for role, node in ("client", client), ("server", server):
+        counters = node.host.counters()
+        show(f"{role} InSegs +{counters['TcpInSegs']}, OutSegs +{counters['TcpOutSegs']}")
 
 
 def ping_over_the_adapter() -> None:
     heading("Two namespaces, each with: rdma link add NAME type ferrule netdev eth0")
     client, server = veth_pair("ferrule", "ferrule")
     roles = {client.device: "client", server.device: "server"}
-    before = [segments(node) for node in (client, server)]
     trace = Trace("ferrule/ferrule_cpl")
 
     listener, port = rping_server(server, options="-C 3 -S 40")
@@ -65,9 +68,37 @@ def ping_over_the_adapter() -> None:
     show_messages(trace, roles)
 
     heading("The hosts' own TCP counters")
-    for node, old in zip((client, server), before, strict=True):
-        new = segments(node)
-        show(f"{roles[node.device]} InSegs +{new[0] - old[0]}, OutSegs +{new[1] - old[1]}")
+    show_segments(client, server)
+
+
+def stop_it_with_the_firewall() -> None:
+    heading("The server's firewall, under a running rping")
+    client, server = veth_pair("ferrule", "ferrule")
+    pinger = paths.Pinger(client, server)
+
+    def nft(command: str) -> None:
+        show(f"$ nft '{command}'")
+        server.host.tool("nft -f /dev/stdin", [command])
+
+    def show_progress() -> None:
+        pinger.goes_on()
+        show(f"{pinger.pings()} pings verified; the server's way in: {ways(server)[0]}")
+
+    def stands_still() -> bool:
+        before = pinger.pings()
+        time.sleep(0.5)
+        return bool(pinger.pings() == before)
+
+    show_progress()
+    nft("table inet f { chain in { type filter hook input priority 0; }; }")
+    show_progress()
+    nft("add rule inet f in meta l4proto tcp counter drop")
+    wait_until(stands_still, "the pings to stop")
+    dropped = re.findall(r"packets (\d+)", server.host.tool("nft list ruleset"))[0]
+    show(f"the pings have stopped; the rule has dropped {dropped} packets")
+    nft("flush chain inet f in")
+    show_progress()
+    show_segments(client, server)
 
 
 def move_the_gateway() -> None:
@@ -98,7 +129,7 @@ def main() -> None:
     taints = Path("/sys/module").glob("*/taint")
     ours = sorted(taint.parent.name for taint in taints if "O" in taint.read_text())
     show(f"loaded from updates/: {' '.join(ours)}")
-    for part in ping_over_the_adapter, move_the_gateway:
+    for part in ping_over_the_adapter, stop_it_with_the_firewall, move_the_gateway:
         with scope():
             part()
 

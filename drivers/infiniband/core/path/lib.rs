@@ -13,6 +13,7 @@ mod driver;
 mod protocol;
 
 pub use driver::{
+    report_mtu,
     Subscriber,
     Subscription, //
 };

@@ -10,6 +10,7 @@ mod abstractions;
 mod counters;
 mod ratelimit;
 
+use abstractions::bindings;
 pub use abstractions::*;
 pub use counters::Counter;
 pub use ratelimit::RateLimit;
@@ -21,10 +22,17 @@ module! {
     license: "GPL",
 }
 
-struct Support;
+struct Support {
+    _hooks: net::netfilter::Reaper,
+    _pages: net::tcp::cpu::Pages,
+}
 
 impl kernel::Module for Support {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        Ok(Self)
+        Ok(Self {
+            _hooks: net::netfilter::Reaper::new()?,
+            // SAFETY: They are dropped at module exit, when no user, and so no socket, is left.
+            _pages: unsafe { net::tcp::cpu::Pages::new() },
+        })
     }
 }

@@ -12,6 +12,7 @@ from lib.adapter import (
     check_flows,
     host_socket,
     refused,
+    reset,
     table,
     tcp_flow,
     tcp_listener,
@@ -42,7 +43,7 @@ def unfit_ports():
 
 
 CAUSES = {
-    "lo": "it is not an Ethernet device",
+    "lo": "it is a loopback device",
     "slave": "it is a bond slave",
     "member": "it is a bridge port",
     "taken": "it has an adapter already",
@@ -68,9 +69,7 @@ def host_tcp_flows_beside_rdma_and_sees_none_of_it():
     for session in sessions:
         check_flows(*flow)
         session.check_traffic()
-    # The host's delayed acknowledgements must not fall into a later case.
-    for end in flow:
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    reset(flow[0])
 
 
 @case(each=[4, 6])

@@ -61,7 +61,7 @@ def time_wait_is_capped():
                 end.send("\n")
                 end.wait()
                 wait_until(lambda: not table(client, "connections"), "the close")
-        assert sum(int(row["users"]) for row in table(client, "ports")) <= MAX_TIME_WAIT
+        assert 0 < len(table(client, "time_wait")) <= MAX_TIME_WAIT
     assert counter(client, "time_wait_evictions") > 0
     assert counter(client, "tcp_time_wait_overflows") > 0
     rping(client, server)

@@ -8,8 +8,8 @@ import socket
 import struct
 
 from lib import paths
-from lib.adapter import Wire, host_socket, refused, table
-from lib.iwarp import Rig, connect_apps, counted, counter, start_app
+from lib.adapter import Wire, host_socket, refused, table, ways
+from lib.iwarp import ROLES, Rig, connect_apps, counted, counter, start_app
 from lib.iwarp_wire import REQUEST_KEY, Frame, Op
 from lib.kernel import KernelLog, Trace, set_value
 from lib.ktap import case, equal, main, wait_until
@@ -96,20 +96,41 @@ def credits_are_counted_in_both_directions():
 
 
 @case()
-def caller_without_a_path_is_counted_and_logged():
+def connection_past_max_paths_takes_the_hosts_way():
     rig, log = own_rig(), KernelLog()
-    port = rig.listen()
     set_value(paths.PARAMETERS / "max_paths", 0)
-    with counted(rig.node, "accept_failures"), refused(errno.ECONNRESET):
-        rig.dial(port).socket.recv(1)
-    assert f"reset a caller of {rig.node.ip4}:{port}" in log.text and "max_paths" in log.text, (
-        log.text
-    )
+    for role in ROLES:
+        rig.establish(role).check_traffic()
+        equal((table(rig.node, "connections")[-1]["l2t"], ways(rig.node)[1]), ("0", "host"))
+    assert "max_paths" in log.text, log.text
 
 
-def add_ipsec_policy(rig):
-    ends = f"src {rig.node.ip4} dst {rig.plain.ip4}"
-    rig.node.host.run(f"ip xfrm policy add {ends} dir out tmpl {ends} proto esp mode transport")
+@case()
+def caller_without_a_route_is_counted_and_logged():
+    rig, log = own_rig(), KernelLog()
+    port, wire = rig.listen(), Wire(rig.plain, rig.node)
+    wire.source = bytes([10, 9, 0, 1])
+    rig.node.host.ip(f"route add 10.9.0.1 via {rig.plain.ip4}")
+    wire.send(wire.ip(6, syn := wire.syn(port)))
+    syn_ack = wire.next_segment()[1]
+    rig.node.host.ip("route replace prohibit 10.9.0.1")
+    with counted(rig.node, "accept_failures"):
+        wire.send(wire.ip(6, wire.ack(syn, syn_ack)))
+    assert f"reset a caller of {rig.node.ip4}:{port}: EACCES" in log.text, log.text
+
+
+@case()
+def connect_without_a_route_fails_at_once_and_is_logged():
+    rig, log, port = own_rig(), KernelLog(), free_port()
+    rig.node.host.ip(f"rule add ipproto tcp dport {port} prohibit")
+    qp = rig.app.qp(rig.app.resolve(rig.plain.ip4, port))
+    with refused(errno.EACCES):
+        qp.connect()
+    assert re.search(rf"cannot connect .* to {rig.plain.ip4}:{port}: EACCES", log.text), log.text
+
+
+def block_by_ipsec_policy(rig):
+    rig.node.host.ip(f"xfrm policy add dst {rig.plain.ip4} dir out action block")
     return "ip xfrm policy flush"
 
 
@@ -118,14 +139,14 @@ def prohibit_the_peer(rig):
     return "ip rule delete pref 1"
 
 
-@case(each=[(add_ipsec_policy, "xfrm"), (prohibit_the_peer, "no-route")])
-def frames_are_held_back_after(change, state):
+@case(each=[block_by_ipsec_policy, prohibit_the_peer])
+def frames_are_held_back_after(change):
     rig = own_rig()
     session = rig.establish("responder")
     session.check_traffic()
     undo = change(rig)
-    paths.wait_for_path(rig.node, rig.plain, state=state)
-    wait_until(lambda: table(rig.node, "l2t")[0]["next_hop"] == f"unreachable {state}", "the L2T")
+    paths.wait_for_path(rig.node, rig.plain, state="no-route")
+    wait_until(lambda: table(rig.node, "l2t")[0]["next_hop"] == "unreachable no-route", "the L2T")
     with counted(rig.node, "tx_drops"):
         session.qp.post(Wr.SEND, rig.app.region(b"secret").sge())
     assert session.peer.is_silent()

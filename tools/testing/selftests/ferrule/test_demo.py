@@ -15,7 +15,9 @@ def demo_shows_messages_counters_and_the_move():
     assert re.search(r"loaded from updates/:.* iw_cm", output), output
     for message in "client -> ACT_OPEN_REQ", "server <- PASS_ESTABLISH", "<- PEER_CLOSE":
         assert message in output, output
-    equal(output.count("InSegs +0, OutSegs +0"), 2, output)
+    equal(output.count("InSegs +0, OutSegs +0"), 4, output)
+    equal(re.findall(r"the server's way in: (\w+)", output), ["direct", "host", "host"], output)
+    assert re.search(r"the pings have stopped; the rule has dropped [1-9]", output), output
 
     (before, old), (after, new) = re.findall(r"(\d+) pings verified; frames go to (\S+)", output)
     assert int(after) > int(before) and new != old, output

@@ -2,7 +2,6 @@
 # SPDX-License-Identifier: GPL-2.0
 """The corners of the demux: what the engine must get, and what it must leave to the host."""
 
-import errno
 import re
 import socket
 import struct
@@ -12,37 +11,27 @@ from lib.adapter import (
     ACK,
     SYN,
     Wire,
+    accept,
     check_flows,
     host_socket,
     refused,
+    reset,
     table,
     tcp_flow,
     tcp_listener,
     unseen_by_host,
 )
 from lib.host import Namespace
-from lib.iwarp import Rig, connect_apps, counted, counter, start_app
+from lib.iwarp import QUIET_MS, Rig, connect_apps, counted, counter, start_app
 from lib.iwarp_peer import Peer
-from lib.iwarp_wire import REQUEST_KEY, Frame, Op
+from lib.iwarp_wire import REPLY_KEY, REQUEST_KEY, Frame, Op
 from lib.ktap import case, defer, equal, main, wait_until
-from lib.rdma import Node, free_port, veth_pair
+from lib.rdma import free_port, second_link, veth_pair
 from lib.verbs import Cm, Wr
 
 
 def own_rig():
     return Rig(nodes=veth_pair(None, "ferrule"))
-
-
-def second_link(rig):
-    """Joins the two namespaces again, as 10.1.0.1 and 10.1.0.2. Returns the two Nodes."""
-    rig.plain.host.ip(f"link add eth1 type veth peer eth1 netns {rig.node.host.name}")
-    nodes = [
-        Node(rig.plain.host, "eth1", "10.1.0.1", ""),
-        Node(rig.node.host, "eth1", "10.1.0.2", ""),
-    ]
-    for node in nodes:
-        node.host.ip(f"address add {node.ip4}/24 dev eth1", "link set eth1 up")
-    return nodes
 
 
 @case(each=[(family, order) for family in (4, 6) for order in ("forward", "reversed")], debug=True)
@@ -68,6 +57,18 @@ def fragments_of_the_hosts_segments_reach_the_host(family):
 
 
 @case()
+def fragments_do_not_slip_past_an_ipsec_policy_on_the_port():
+    rig, port = own_rig(), free_port()
+    rig.app.listen(rig.node.ip6, port)
+    selector = f"src ::/0 dst ::/0 proto tcp dport {port}"
+    rig.node.host.ip(f"xfrm policy add dir in {selector} tmpl proto esp mode transport")
+    wire = Wire(rig.plain, rig.node, 6)
+    with counted(rig.node, "demux_policy_drops"):
+        wire.send(*wire.fragments(wire.syn(port)))
+    equal(counter(rig.node, "tcp_in_segs"), 0, "segments that reached the engine")
+
+
+@case()
 def ipv6_extension_header_hides_nothing():
     rig, port = Rig(), free_port()
     rig.app.listen(rig.node.ip6, port)
@@ -81,7 +82,7 @@ def ipv6_extension_header_hides_nothing():
 @case()
 def segments_may_arrive_on_another_interface():
     rig = own_rig()
-    second_link(rig)
+    second_link(rig.plain, rig.node)
     rig.plain.host.ip(f"route add {rig.node.ip4} via 10.1.0.2 src {rig.plain.ip4}")
     with unseen_by_host(rig.node), counted(rig.node, "demux_backstop"):
         for role in "initiator", "responder":
@@ -119,7 +120,7 @@ def wildcard_listener_leaves_alone_what_is(kind):
     rig.app.listen("0.0.0.0", port)
     accepted = counter(rig.node, "cpl_pass_accept_req")
     listener = tcp_listener(inner, "0.0.0.0", port)
-    with counted(rig.node, "demux_ingress" if kind == "macvlan" else "demux_left_to_host"):
+    with counted(rig.node, "demux_backstop" if kind == "macvlan" else "demux_left_to_host"):
         check_flows(*tcp_flow(caller if kind == "vlan" else rig.plain.host, listener, address))
         rig.establish("responder", port=port).check_traffic()
     equal(counter(rig.node, "cpl_pass_accept_req"), accepted + 1, "offloaded connections")
@@ -128,7 +129,7 @@ def wildcard_listener_leaves_alone_what_is(kind):
 @case(long=True)
 def two_adapters_share_a_wildcard_listen():
     rig, port = own_rig(), free_port()
-    plain, node = second_link(rig)
+    plain, node = second_link(rig.plain, rig.node)
     other = Rig(nodes=(plain, node.attach("ferrule")))
     rig.app.listen("0.0.0.0", port)
     with unseen_by_host(node):
@@ -224,9 +225,7 @@ def server_restarts_during_time_wait(address):
     rig, port = Rig(), free_port()
     with unseen_by_host(rig.node):
         caller = leave_in_time_wait(rig, port)
-        assert {"local": f"{rig.node.ip4}:{port}", "users": "1"} in table(rig.node, "ports")
-        with refused(errno.ECONNREFUSED):
-            rig.dial(port)
+        assert f"{rig.node.ip4}:{port}" in [row["local"] for row in table(rig.node, "time_wait")]
         rig.app.listen(address, port)
         # The very tuple that is in TIME-WAIT.
         again = rig.socket()
@@ -236,14 +235,102 @@ def server_restarts_during_time_wait(address):
         rig.app.expect(Cm.CONNECT_REQUEST)
 
 
-@case(long=True)
-def port_goes_back_to_the_host_after_time_wait():
-    rig, port = own_rig(), free_port()
-    leave_in_time_wait(rig, port)
+@case()
+def tcp_server_takes_over_during_time_wait():
+    rig, port = Rig(), free_port()
+    caller = leave_in_time_wait(rig, port)
+    listener = tcp_listener(rig.node.host, rig.node.ip4, port, socket.SO_REUSEADDR)
+    again = rig.socket()
+    again.bind(caller)
+    again.connect((rig.node.ip4, port))
+    check_flows(again, accept(listener))
+    reset(again)
+
+
+@case()
+def rdma_server_takes_over_during_the_hosts_time_wait():
+    rig, port = Rig(), free_port()
+    listener = tcp_listener(rig.node.host, rig.node.ip4, port, socket.SO_REUSEADDR)
+    near, far = tcp_flow(rig.plain.host, listener, rig.node.ip4)
+    caller = near.getsockname()
+    for end in listener, far:
+        end.close()
+    equal(near.recv(1), b"")
+    near.close()
+    wait_until(lambda: f":{port}" in rig.node.host.tool("ss -tn state time-wait"), "TIME-WAIT")
+    rig.app.listen(rig.node.ip4, port)
+    again = rig.socket()
+    again.bind(caller)
+    with unseen_by_host(rig.node):
+        again.connect((rig.node.ip4, port))
+        Peer(again).put(Frame().pack(REQUEST_KEY))
+        rig.app.expect(Cm.CONNECT_REQUEST)
+
+
+@case()
+def connections_of_an_ended_server_stay_with_their_stack():
+    """Each transport's listener ends, and the other's takes the port, under a live connection."""
+    rig, port = Rig(), free_port()
+    listener = tcp_listener(rig.node.host, rig.node.ip4, port, socket.SO_REUSEADDR)
+    older = tcp_flow(rig.plain.host, listener, rig.node.ip4)
+    listener.close()
+    id = rig.app.listen(rig.node.ip4, port)
+    session = rig.establish("responder", port=port)
+    check_flows(*older)
+    rig.app.destroy_id(id)
+    listener = tcp_listener(rig.node.host, rig.node.ip4, port, socket.SO_REUSEADDR)
+    newer = tcp_flow(rig.plain.host, listener, rig.node.ip4)
+    session.check_traffic()
+    for flow in older, newer:
+        check_flows(*flow)
+        reset(flow[0])
+
+
+@case()
+def tuple_of_the_hosts_connection_is_refused_even_with_reuse():
+    rig = Rig()
+    listener = tcp_listener(rig.plain.host, rig.plain.ip4)
+    near = host_socket(rig.node.host)
+    near.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    near.bind((rig.node.ip4, free_port()))
+    near.connect(listener.getsockname())
+    qp = rig.app.qp(rig.app.resolve(*listener.getsockname(), near.getsockname()))
     with refused():
-        tcp_listener(rig.node.host, rig.node.ip4, port, socket.SO_REUSEADDR)
-    wait_until(lambda: not table(rig.node, "ports"), "the end of TIME-WAIT", 90)
-    tcp_listener(rig.node.host, rig.node.ip4, port)
+        qp.connect()
+    check_flows(near, accept(listener))
+    reset(near)
+
+
+@case(debug=True)
+def reconnect_from_a_fixed_port_waits_for_the_close():
+    rig = Rig()
+    listener, source = tcp_listener(rig.plain.host, rig.plain.ip4), (rig.node.ip4, free_port())
+
+    def connect():
+        qp = rig.app.qp(rig.app.resolve(*listener.getsockname(), source))
+        qp.connect()
+        return qp
+
+    qp, peer = connect(), Peer(accept(listener))
+    peer.read_request()
+    peer.put(Frame().pack(REPLY_KEY))
+    qp.expect(Cm.ESTABLISHED)
+    qp.disconnect()
+    qp.expect(Cm.DISCONNECTED)
+    rig.app.clear()
+    connect()
+    equal(rig.app.cm_event(QUIET_MS), None, "an event while the peer has not closed")
+    peer.wait_closed()
+    peer.close()
+    Peer(accept(listener)).read_request()
+
+
+@case(long=True)
+def claim_ends_with_time_wait():
+    rig = own_rig()
+    leave_in_time_wait(rig, free_port())
+    assert table(rig.node, "time_wait")
+    wait_until(lambda: not table(rig.node, "time_wait"), "the end of TIME-WAIT", 90)
 
 
 @case(long=True)

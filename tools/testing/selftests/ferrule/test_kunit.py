@@ -8,7 +8,7 @@ from lib.host import MAIN
 from lib.kernel import DEBUGFS
 from lib.ktap import case, main, note
 
-MODULES = ["ferrule", "rdma_support", "iw_cm", "rdma_path", "iw_ferrule"]
+MODULES = ["rdma_support", "iw_cm", "iw_ferrule"]
 
 
 @case(each=MODULES, debug=True)

@@ -3,12 +3,14 @@
 """Unmodified rping survives each move of its path, and stops if tracking is off."""
 
 import itertools
+import signal
 import time
 
 from lib import gateways
+from lib.adapter import add_rules, table
 from lib.gateways import FAR, Site, Tap, load_hardware_like_rxe
 from lib.kernel import set_value
-from lib.ktap import case, equal, main, scope, shared, wait_until
+from lib.ktap import case, defer, equal, main, note, scope, shared, wait_until
 from lib.paths import PARAMETERS, Pinger, check_wire, counter, wait_for_path
 from lib.rdma import rping_server
 
@@ -45,7 +47,16 @@ USUAL = [
     for kind in KINDS
     for number, move in enumerate(MOVES)
 ]
-FEW = [each for each in USUAL if each[2] is gateways.move_gateway]
+# An offloaded connection follows its route by itself, and only its MAC addresses by tracking.
+ROUTE_MOVES = [
+    gateways.move_gateway,
+    gateways.replace_nexthop,
+    gateways.add_rule,
+    gateways.redirect,
+    lose_route,
+]
+NEED_TRACKING = [each for each in EVERY_MOVE if each[0] == "rxe" or each[2] not in ROUTE_MOVES]
+FEW = [("rxe", 6, gateways.move_gateway), ("ferrule", 4, gateways.change_gateway_mac)]
 
 
 @shared
@@ -105,7 +116,45 @@ def stops_without_tracking(kind, family, move):
 
 
 case(each=FEW)(stops_without_tracking)
-case(each=[each for each in EVERY_MOVE if each not in FEW], long=True)(stops_without_tracking)
+case(each=[each for each in NEED_TRACKING if each not in FEW], long=True)(stops_without_tracking)
+
+
+@case(each=["direct", "host"])
+def ferrule_does_not_wait_out_its_back_off_on_the_way(way):
+    site = site_of("ferrule")
+    peer = site.neighbour
+    if way == "host":
+        add_rules(site.client.host, "filter hook input priority 0; ct state established accept")
+    with pinger("ferrule", 4, "neighbour").running() as rping:
+
+        def connection():
+            rows = table(site.client, "connections")
+            return next(row for row in rows if row["peer"].startswith(f"{peer.ip4}:"))
+
+        equal(connection()["out"], way)
+        rping.pause()
+        wait_until(lambda: connection()["unacked"] == "0", "an idle connection")
+        entry = f"neigh replace {peer.ip4} dev eth0 nud permanent lladdr"
+        site.client.host.ip(f"{entry} {(dead := gateways.new_mac())}")
+        defer(site.client.host.ip, f"neigh delete {peer.ip4} dev eth0")
+        wait_for_path(site.client, peer, mac=dead)
+        tap = Tap(site, site.client, peer.ip4)
+        rping.client.signal(signal.SIGCONT)
+
+        def is_long_pause():
+            start = time.monotonic()
+            tap.wait_for(dead)
+            return time.monotonic() - start > 1.5
+
+        # Each time-out doubles the pause, so TCP's next try is now over three seconds away.
+        wait_until(is_long_pause, "TCP to back off")
+        site.client.host.ip(f"{entry} {peer.mac}")
+        moved = time.monotonic()
+        tap.wait_for(peer.mac)
+        note(f"the pause was {(time.monotonic() - moved) * 1000:.0f} ms")
+        assert time.monotonic() - moved < 1
+        rping.goes_on()
+        equal(connection()["out"], way)
 
 
 @case(each=FAMILIES)

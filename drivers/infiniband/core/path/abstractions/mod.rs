@@ -1,18 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe wrappers over routes, neighbours and their events, and the entry points of `rdma_cm`.
+//! Safe wrappers over the events of routes and neighbours, and the entry points of `rdma_cm`.
 
 pub(crate) mod cm;
 pub(crate) mod events;
-pub(crate) mod exceptions;
-pub(crate) mod neighbour;
-pub(crate) mod route;
 
-use crate::protocol::{
-    Ends,
-    PathState, //
-};
+use crate::protocol::PathState;
 use core::net::IpAddr;
+use rdma_support::net::Flow;
 
 rdma_support::crate_bindings!();
 
@@ -29,12 +24,12 @@ pub(crate) fn max_paths() -> u32 {
 }
 
 /// Fires the `rdma_path_change` tracepoint.
-pub(crate) fn trace_change(ifindex: i32, ends: &Ends, state: &PathState) {
+pub(crate) fn trace_change(ifindex: i32, flow: &Flow, state: &PathState) {
     let as_gid = |address| match address {
         IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
         IpAddr::V6(address) => address.octets(),
     };
-    let (source, destination) = ends.addresses();
+    let (source, destination) = (flow.source.ip(), flow.destination.ip());
     let (mac, mtu) = state.mac_and_mtu();
     let name = state.name();
     // SAFETY: The addresses have 16, 16 and 6 bytes, and `name` comes with its length.
@@ -49,10 +44,4 @@ pub(crate) fn trace_change(ifindex: i32, ends: &Ends, state: &PathState) {
             mtu,
         )
     };
-}
-
-fn in6_addr(octets: [u8; 16]) -> bindings::in6_addr {
-    let mut address = bindings::in6_addr::default();
-    address.in6_u.u6_addr8 = octets;
-    address
 }

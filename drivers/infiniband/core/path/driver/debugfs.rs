@@ -7,7 +7,6 @@ use super::{
     table::Table,
     COUNTERS, //
 };
-use crate::protocol::Transport;
 use kernel::{
     prelude::*,
     seq_file::SeqFile,
@@ -49,11 +48,8 @@ fn show_path(out: &SeqFile, path: &Path) {
         return;
     };
     let key = path.key();
-    let transport = match key.transport {
-        Transport::Roce => "roce",
-        Transport::Tcp => "tcp",
-    };
-    let (source, destination) = key.ends.addresses();
+    let transport = if key.flow.is_tcp { "tcp" } else { "roce" };
+    let (source, destination) = (key.flow.source.ip(), key.flow.destination.ip());
     let (mac, mtu) = state.mac_and_mtu();
     seq_print!(
         out,
@@ -62,7 +58,7 @@ fn show_path(out: &SeqFile, path: &Path) {
     );
     seq_print!(out, "{} {} {mtu} {users} ", state.name(), MacAddr(mac));
     path.with_held(|held, _| match &held.neighbour {
-        Some(via) => seq_print!(out, "{} {:?}\n", &*held.device, via.address()),
+        Some(via) => seq_print!(out, "{} {:?}\n", via.device(), via.address()),
         None => seq_print!(out, "{} -\n", &*held.device),
     })
     .unwrap_or_else(|| seq_print!(out, "- -\n"));

@@ -15,6 +15,7 @@ mod subscription;
 mod table;
 
 pub use subscription::{
+    report_mtu,
     Subscriber,
     Subscription, //
 };
@@ -41,7 +42,8 @@ use rdma_support::{
     },
     net::{
         notifier,
-        NetDevice, //
+        NetDevice,
+        Rtnl, //
     },
     work::{
         Kind,
@@ -83,7 +85,6 @@ impl Unreachable {
     pub fn error(self) -> Error {
         match self {
             Self::NoRoute | Self::OtherDevice => ENETUNREACH,
-            Self::Xfrm => EPERM,
             Self::DeviceDown => ENETDOWN,
             Self::NoAnswer => EHOSTUNREACH,
         }
@@ -114,7 +115,7 @@ impl events::Listener for HostEvents {
 }
 
 impl notifier::Listener for HostEvents {
-    fn event(&self, device: &NetDevice, event: notifier::Event) {
+    fn event(&self, device: &NetDevice, event: notifier::Event, _rtnl: &Rtnl) {
         let Some(table) = TABLE.get().filter(|table| table.is_in_use()) else {
             return;
         };

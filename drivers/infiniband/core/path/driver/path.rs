@@ -8,11 +8,6 @@ use super::{
 };
 use crate::{
     abstractions::{
-        neighbour::Neighbour,
-        route::{
-            Flow,
-            Route, //
-        },
         trace_change,
         tracking, //
     },
@@ -21,10 +16,8 @@ use crate::{
             Follower,
             Sighting, //
         },
-        Ends,
         NextHop,
         PathState,
-        Transport,
         Unreachable, //
     }, //
 };
@@ -46,8 +39,11 @@ use kernel::{
 };
 use rdma_support::{
     net::{
+        Flow,
+        Neighbour,
         Net,
-        NetDevice, //
+        NetDevice,
+        Route, //
     },
     new_spinlock_bh,
     sync::SpinLockBh,
@@ -58,36 +54,22 @@ use rdma_support::{
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
     pub(super) net_cookie: u64,
+    /// The subscriber's device. A RoCE path leaves by it, and a TCP path by any.
     pub(super) ifindex: i32,
-    pub(super) ends: Ends,
-    pub(super) transport: Transport,
+    pub(super) flow: Flow,
 }
 
 impl Key {
-    pub(super) fn new(device: &NetDevice, ends: Ends, transport: Transport) -> Self {
+    pub(super) fn new(device: &NetDevice, flow: Flow) -> Self {
         Self {
             net_cookie: device.net(&rcu::read_lock()).cookie(),
             ifindex: device.ifindex(),
-            ends,
-            transport,
-        }
-    }
-
-    pub(super) fn flow<'a>(&self, net: &'a Net) -> Flow<'a> {
-        Flow {
-            net,
-            ifindex: self.ifindex,
-            ends: self.ends,
-            transport: self.transport,
+            flow,
         }
     }
 }
 
 /// The references that a path holds while its device is there.
-///
-/// A route must not outlive its namespace, which does not wait for it. A device leaves its
-/// namespace with an event and then an RCU grace period. So this is either in a listed path, where
-/// the event finds it, or is dropped in the RCU read section that took it from there.
 #[derive(Clone)]
 pub(super) struct Held {
     pub(super) device: ARef<NetDevice>,
@@ -188,13 +170,15 @@ impl Path {
 
     /// Lets go of a device that is being removed.
     pub(super) fn release(&self, device: &NetDevice) {
-        let _released = self
-            .held
-            .lock()
-            .take_if(|held| ptr::eq(&*held.device, device));
+        let mut held = self.held.lock();
+        held.take_if(|held| ptr::eq(&*held.device, device));
+        if let Some(held) = &mut *held {
+            held.neighbour
+                .take_if(|neighbour| ptr::eq(neighbour.device(), device));
+        }
     }
 
-    /// Lets go of everything, as the path leaves the table. The table's lock stands for RCU.
+    /// Lets go of everything, as the path leaves the table.
     pub(super) fn retire(&self) {
         let _released = self.held.lock().take();
     }
@@ -219,7 +203,7 @@ impl Path {
         }
         if let Some(state) = audience.follower.observe(sighting, now_ms()) {
             COUNTERS.changes.inc();
-            trace_change(self.key.ifindex, &self.key.ends, &state);
+            trace_change(self.key.ifindex, &self.key.flow, &state);
             audience
                 .subscribers
                 .values()
@@ -242,7 +226,7 @@ impl Path {
             return gone;
         }
 
-        let sighting = held.renew(&self.key.flow(net));
+        let sighting = held.renew(&self.key.flow, net, &rcu);
         if let Some(current) = &mut *self.held.lock() {
             core::mem::swap(current, &mut held);
         }
@@ -251,78 +235,76 @@ impl Path {
 }
 
 impl Held {
-    fn renew(&mut self, flow: &Flow<'_>) -> Result<Sighting> {
+    fn renew(&mut self, flow: &Flow, net: &Net, rcu: &rcu::Guard) -> Result<Sighting> {
         let (last_route, _last_neighbour) = (self.route.take(), self.neighbour.take());
-        let Some(src_mac) = self.device.mac().filter(|_| self.device.is_active()) else {
-            return Ok(Sighting::Unreachable(Unreachable::DeviceDown));
-        };
+        let down = Ok(Sighting::Unreachable(Unreachable::DeviceDown));
+        if !flow.is_tcp && !self.device.is_active() {
+            return down;
+        }
         let route = match last_route.filter(Route::is_current) {
             Some(route) => route,
-            None => match find_route(flow, &self.device)? {
+            None => match find_route(flow, net, rcu)? {
                 Ok(route) => route,
                 Err(why) => return Ok(Sighting::Unreachable(why)),
             },
         };
         let route = self.route.insert(route);
         self.mtu = route.mtu();
+        let device = match flow.is_tcp {
+            true => route.device(rcu),
+            false => &*self.device,
+        };
+        let src_mac = device.mac().unwrap_or_default().0;
         let hop = |dst_mac, mtu| NextHop {
             dst_mac,
-            src_mac: src_mac.0,
+            src_mac,
             mtu,
             hop_limit: route.hop_limit(),
+            ifindex: device.ifindex(),
+            gateway: route.gateway().filter(|_| flow.is_tcp),
         };
 
         if route.is_local() {
-            let mtu = self.device.mtu();
-            return Ok(match flow.transport {
+            return Ok(match flow.is_tcp {
+                true => Sighting::Local { mtu: self.mtu },
                 // A RoCE device loops back what is addressed to itself.
-                Transport::Roce => Sighting::Resolved(hop(src_mac.0, mtu)),
-                Transport::Tcp => Sighting::Local { mtu },
+                false => Sighting::Resolved(hop(src_mac, device.mtu())),
             });
+        } else if !device.is_active() {
+            return down;
+        } else if !device.is_ethernet() {
+            return Ok(Sighting::Resolved(hop([0; 6], self.mtu)));
         }
 
         // Found anew each time: a flush replaces the entry, and a redirect edits the route in place.
-        let neighbour = route.neighbour().ok_or(ENOMEM)?;
+        let neighbour = route.neighbour(flow.destination.ip()).ok_or(ENOMEM)?;
         // A route that died meanwhile has the blackhole device, whose neighbours are valid zeros.
-        if !route.uses(&self.device) {
+        if !ptr::eq(neighbour.device(), device) || !device.is_registered() {
             return Ok(Sighting::Unresolved { mtu: self.mtu });
         }
         let neighbour = self.neighbour.insert(neighbour);
         neighbour.keep_alive();
         Ok(match neighbour.mac() {
-            Some(mac) => Sighting::Resolved(hop(mac, self.mtu)),
+            Some(mac) => Sighting::Resolved(hop(mac.0, self.mtu)),
             None => Sighting::Unresolved { mtu: self.mtu },
         })
     }
 }
 
-/// Returns a route that frames from `device` can take. The outer error is lack of memory.
-fn find_route(flow: &Flow<'_>, device: &NetDevice) -> Result<Result<Route, Unreachable>> {
+/// Returns a route that the flow's packets can take. The outer error is lack of memory.
+fn find_route(flow: &Flow, net: &Net, rcu: &rcu::Guard) -> Result<Result<Route, Unreachable>> {
     COUNTERS.route_lookups.inc();
-    let is_tcp = flow.transport == Transport::Tcp;
-
-    // Naming our device would hide the addresses of the host's other devices.
-    if is_tcp && flow.is_to_own_address(device) {
-        let unbound = Flow {
-            ifindex: 0,
-            ..*flow
-        };
-        if let Some(route) = unbound.route().ok().filter(Route::is_local) {
-            return Ok(Ok(route));
-        }
-    }
-
-    let route = match flow.route() {
+    let route = match flow.route(net, None) {
         Ok(route) => route,
         Err(error) if error == ENOMEM || error == ENOBUFS => return Err(error),
         Err(_) => return Ok(Err(Unreachable::NoRoute)),
     };
-    Ok(if route.is_local() {
+    Ok(if flow.is_tcp || route.is_local() {
         Ok(route)
-    } else if !route.uses(device) {
+    } else if route.gateway().is_none() && !flow.is_in_a_table(net) {
+        Err(Unreachable::NoRoute)
+    } else if route.device(rcu).ifindex() != flow.ifindex {
         Err(Unreachable::OtherDevice)
-    } else if is_tcp && flow.has_xfrm(&route) {
-        Err(Unreachable::Xfrm)
     } else {
         Ok(route)
     })

@@ -15,8 +15,7 @@ use crate::{
     protocol::{
         icmp::Redirect,
         Ends,
-        PathState,
-        Transport, //
+        PathState, //
     }, //
 };
 use core::net::IpAddr;
@@ -27,7 +26,16 @@ use kernel::{
         Arc, //
     }, //
 };
-use rdma_support::net::NetDevice;
+use rdma_support::net::{
+    Flow,
+    NetDevice, //
+};
+
+/// The lookup that `ib_core` makes when it resolves an address handle.
+fn flow(device: &NetDevice, ends: Ends) -> Flow {
+    let (source, destination) = ends.addresses();
+    Flow::between(source, destination, device.ifindex())
+}
 
 pub(super) struct Roce;
 
@@ -41,9 +49,11 @@ impl cm::Tracker for Roce {
         reporter: Arc<cm::Reporter>,
     ) -> Result<Subscription> {
         let ends = Ends::new(source, destination).ok_or(EINVAL)?;
+        // Six bytes of a longer address would hide changes to the rest.
+        device.mac().ok_or(EOPNOTSUPP)?;
         let net = device.net(&rcu::read_lock()).try_hold().ok_or(ENODEV)?;
         EVENTS.get().ok_or(ENODEV)?.watch_redirects(&net)?;
-        Subscription::open(device, ends, Transport::Roce, reporter)
+        Subscription::new(device, flow(device, ends), reporter)
     }
 }
 
@@ -61,7 +71,7 @@ impl Subscriber for cm::Reporter {
 /// The host ignores a redirect for a RoCE packet, as none of its sockets sent it.
 pub(super) fn redirected(table: &Arc<Table>, device: &NetDevice, packet: &[u8]) {
     if let Some(redirect) = Redirect::parse(packet).filter(Redirect::quotes_roce) {
-        if table.contains(&Key::new(device, redirect.ends(), Transport::Roce)) {
+        if table.contains(&Key::new(device, flow(device, redirect.ends()))) {
             follow_redirect(table, device, &redirect);
         }
     }

@@ -8,20 +8,15 @@ use super::{
         Path, //
     },
     table::Table,
+    with_table,
     COUNTERS,
     TABLE, //
 };
-use crate::{
-    abstractions::exceptions,
-    protocol::{
-        icmp::Redirect,
-        pace,
-        Ends,
-        PathState,
-        Transport, //
-    }, //
+use crate::protocol::{
+    icmp::Redirect,
+    pace,
+    PathState, //
 };
-use core::net::IpAddr;
 use kernel::{
     prelude::*,
     sync::{
@@ -29,11 +24,18 @@ use kernel::{
             Atomic,
             Relaxed, //
         },
+        rcu,
         Arc, //
     }, //
 };
 use rdma_support::{
-    net::NetDevice,
+    net::{
+        apply_redirect,
+        Dst,
+        Flow,
+        NetDevice,
+        Owner, //
+    },
     time::now_ms, //
 };
 
@@ -64,33 +66,15 @@ fn is_due(last_ms: &Atomic<u64>, interval_ms: u64) -> bool {
 }
 
 impl Subscription {
-    /// Follows the path that TCP would take from `source` to `destination` out of `device`.
+    /// Follows a flow in the namespace of `device`. Subscribers with equal flows share a path.
     ///
-    /// It may sleep, but does not wait for the neighbour. The path holds no reference on the
-    /// namespace, and lets go of the device when that is removed.
+    /// It may sleep, but does not wait for the neighbour. The path lets go of the device when that
+    /// is removed, and is unreachable from then on.
     ///
-    /// Fails with `ENOSPC` past `max_paths`, `EINVAL` for addresses of two families, and
-    /// `EOPNOTSUPP` unless the device is Ethernet.
-    pub fn new(
-        device: &NetDevice,
-        source: IpAddr,
-        destination: IpAddr,
-        subscriber: Arc<dyn Subscriber>,
-    ) -> Result<Self> {
-        let ends = Ends::new(source, destination).ok_or(EINVAL)?;
-        Self::open(device, ends, Transport::Tcp, subscriber)
-    }
-
-    pub(super) fn open(
-        device: &NetDevice,
-        ends: Ends,
-        transport: Transport,
-        subscriber: Arc<dyn Subscriber>,
-    ) -> Result<Self> {
-        // Six bytes of a longer address would hide changes to the rest.
-        device.mac().ok_or(EOPNOTSUPP)?;
+    /// Fails with `ENOSPC` past `max_paths`.
+    pub fn new(device: &NetDevice, flow: Flow, subscriber: Arc<dyn Subscriber>) -> Result<Self> {
         let table = TABLE.get().ok_or(ENODEV)?;
-        let path = table.join(Key::new(device, ends, transport))?;
+        let path = table.join(Key::new(device, flow))?;
         let id = path
             .subscribe(device, subscriber)
             .inspect_err(|_| table.leave(path.key()))?;
@@ -130,36 +114,38 @@ impl Subscription {
             self.path.with_held(|held, _| {
                 if let Some(neighbour) = &held.neighbour {
                     COUNTERS.solicitations.inc();
-                    neighbour.solicit(&self.path.key().ends);
+                    neighbour.solicit(self.path.key().flow.source.ip());
                 }
             });
         }
     }
 
-    /// Reports the MTU from an ICMP error that the caller has matched to a connection.
-    pub fn report_mtu(&self, mtu: u32) {
-        self.path.with_held(|held, rcu| {
-            match exceptions::update_mtu(&self.path.key().flow(held.device.net(rcu)), mtu) {
-                Ok(()) => COUNTERS.mtu_reports.inc(),
-                Err(_) => COUNTERS.no_memory.inc(),
-            }
-            self.table.sweep_soon();
-        });
-    }
-
-    /// Reports a redirect that the caller has matched to a connection, from its IP header on.
-    pub fn report_redirect(&self, packet: &[u8]) {
-        let redirect = Redirect::parse(packet).filter(|found| found.ends() == self.path.key().ends);
-        let Some(redirect) = redirect else {
-            return COUNTERS.bad_redirects.inc();
-        };
-        self.path
-            .with_held(|held, _| follow_redirect(&self.table, &held.device, &redirect));
+    /// Reports a redirect that came in on `device` and that the caller has matched to a
+    /// connection, from its IP header on.
+    pub fn report_redirect(&self, device: &NetDevice, packet: &[u8]) {
+        let flow = &self.path.key().flow;
+        let ends = (flow.source.ip(), flow.destination.ip());
+        match Redirect::parse(packet).filter(|found| found.ends().addresses() == ends) {
+            Some(redirect) => follow_redirect(&self.table, device, &redirect),
+            None => COUNTERS.bad_redirects.inc(),
+        }
     }
 }
 
+/// Passes the host the MTU from an ICMP error that the caller has matched to a connection.
+///
+/// It never sleeps. The connection need not have a [`Subscription`].
+pub fn report_mtu(route: &Dst, flow: &Flow, owner: &Owner, mtu: u32, rcu: &rcu::Guard) {
+    match route.lower_mtu(flow, owner, mtu, rcu) {
+        Ok(()) => COUNTERS.mtu_reports.inc(),
+        Err(_) => COUNTERS.no_memory.inc(),
+    }
+    with_table(Table::sweep_soon);
+}
+
 pub(super) fn follow_redirect(table: &Arc<Table>, device: &NetDevice, redirect: &Redirect<'_>) {
-    match exceptions::redirect(device, redirect) {
+    let (icmp, quote) = (redirect.icmp_offset(), redirect.quote_offset());
+    match apply_redirect(device, redirect.packet(), icmp, quote) {
         Ok(()) => COUNTERS.redirects.inc(),
         Err(_) => COUNTERS.no_memory.inc(),
     }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! ICMP redirects (RFC 792, and RFC 4861 section 4.5), and the header that an error quotes.
+//! ICMP redirects (RFC 792, and RFC 4861 section 4.5).
 
 use super::Ends;
 
@@ -131,24 +131,6 @@ impl<'a> Redirect<'a> {
     pub(crate) fn quotes_roce(&self) -> bool {
         self.quotes_roce
     }
-}
-
-/// Returns as much of an IP header as the routing code reads from an ICMP error's quote.
-pub(crate) fn quote(ends: &Ends) -> [u8; IPV6_HEADER_LEN] {
-    let mut header = [0; IPV6_HEADER_LEN];
-    match ends {
-        Ends::V4(source, destination) => {
-            header[0] = 0x45;
-            header[12..16].copy_from_slice(source);
-            header[16..20].copy_from_slice(destination);
-        }
-        Ends::V6(source, destination) => {
-            header[0] = 0x60;
-            header[8..24].copy_from_slice(source);
-            header[24..].copy_from_slice(destination);
-        }
-    }
-    header
 }
 
 fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {

@@ -17,15 +17,6 @@ pub use state::{
 
 use core::net::IpAddr;
 
-/// What runs over a path. The two look routes up differently.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Transport {
-    /// As `ib_core` does when it resolves an address handle.
-    Roce,
-    /// As a TCP socket would.
-    Tcp,
-}
-
 /// The two ends of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Ends {

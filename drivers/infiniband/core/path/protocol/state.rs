@@ -2,10 +2,12 @@
 
 //! The value of a path.
 
+use core::net::IpAddr;
+
 /// What a sender needs in order to reach the next hop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NextHop {
-    /// The address of the peer, or of the gateway to it.
+    /// The address of the peer, or of the gateway to it. Zeros unless the device is Ethernet.
     pub dst_mac: [u8; 6],
     /// The device's own address.
     pub src_mac: [u8; 6],
@@ -13,6 +15,10 @@ pub struct NextHop {
     pub mtu: u32,
     /// The route's hop limit, or TTL.
     pub hop_limit: u8,
+    /// The index of the device that the route leaves by.
+    pub ifindex: i32,
+    /// The gateway of a TCP path.
+    pub gateway: Option<IpAddr>,
 }
 
 /// Why a peer cannot be reached.
@@ -20,10 +26,8 @@ pub struct NextHop {
 pub enum Unreachable {
     /// No route leads to it, or an IPv4 source address has been removed.
     NoRoute,
-    /// The route leaves through another device.
+    /// The route of a RoCE path leaves through another device.
     OtherDevice,
-    /// An IPsec policy applies, which offloaded frames would bypass.
-    Xfrm,
     /// The device is down, has no carrier, or is gone.
     DeviceDown,
     /// The next hop answers no ARP request or neighbour solicitation.
@@ -36,7 +40,6 @@ impl Unreachable {
         match self {
             Self::NoRoute => "no-route",
             Self::OtherDevice => "other-device",
-            Self::Xfrm => "xfrm",
             Self::DeviceDown => "device-down",
             Self::NoAnswer => "no-answer",
         }
@@ -51,11 +54,11 @@ pub enum PathState {
         /// The path MTU.
         mtu: u32,
     },
-    /// Out of the path's device, to this next hop.
+    /// To this next hop.
     Ready(NextHop),
     /// The destination is an address of this namespace.
     Local {
-        /// The device's MTU.
+        /// The path MTU.
         mtu: u32,
     },
     /// Nowhere for now. The path keeps trying.

@@ -2,14 +2,17 @@
 /* Inline functions and macros, as functions that Rust can call. */
 
 #include <linux/debugfs.h>
-#include <linux/ipv6.h>
 #include <linux/jiffies.h>
-#include <linux/netdevice.h>
 #include <linux/rhashtable.h>
 #include <linux/seq_file.h>
 #include <linux/spinlock.h>
 #include <linux/workqueue.h>
-#include <net/net_namespace.h>
+
+#include "helpers/netdevice.c"
+#include "helpers/netfilter.c"
+#include "helpers/route.c"
+#include "helpers/skb.c"
+#include "helpers/tcp.c"
 
 void rust_helper_spin_lock_bh(spinlock_t *lock)
 {
@@ -58,6 +61,13 @@ int rust_helper_rhashtable_lookup_insert_fast(struct rhashtable *ht,
 	return rhashtable_lookup_insert_fast(ht, obj, ht->p);
 }
 
+int rust_helper_rhashtable_replace_fast(struct rhashtable *ht,
+					struct rhash_head *old,
+					struct rhash_head *new)
+{
+	return rhashtable_replace_fast(ht, old, new, ht->p);
+}
+
 int rust_helper_rhashtable_remove_fast(struct rhashtable *ht,
 				       struct rhash_head *obj)
 {
@@ -76,51 +86,6 @@ bool rust_helper_queue_delayed_work(struct workqueue_struct *wq,
 				    unsigned long delay)
 {
 	return queue_delayed_work(wq, dwork, delay);
-}
-
-void rust_helper_dev_hold(struct net_device *dev)
-{
-	dev_hold(dev);
-}
-
-void rust_helper_dev_put(struct net_device *dev)
-{
-	dev_put(dev);
-}
-
-struct net *rust_helper_dev_net_rcu(const struct net_device *dev)
-{
-	return dev_net_rcu(dev);
-}
-
-struct net *rust_helper_maybe_get_net(struct net *net)
-{
-	return maybe_get_net(net);
-}
-
-void rust_helper_put_net(struct net *net)
-{
-	put_net(net);
-}
-
-bool rust_helper_netif_running(const struct net_device *dev)
-{
-	return netif_running(dev);
-}
-
-bool rust_helper_ipv6_mod_enabled(void)
-{
-	return ipv6_mod_enabled();
-}
-
-bool rust_helper_netif_is_registered(const struct net_device *dev)
-{
-	return READ_ONCE(dev->reg_state) == NETREG_REGISTERED;
-}
-
-bool rust_helper_netif_carrier_ok(const struct net_device *dev)
-{
-	return netif_carrier_ok(dev);
 }
 
 struct dentry *rust_helper_debugfs_create_table(const char *name,

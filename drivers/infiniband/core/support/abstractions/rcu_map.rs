@@ -102,6 +102,19 @@ impl<K: Key, V: Send + Sync> RcuMap<K, V> {
 
     /// Adds an entry, or fails with `EEXIST` if the key is taken.
     pub fn insert(&self, key: K, value: V, flags: Flags) -> Result {
+        self.replace_if(key, value, |_| false, flags)
+    }
+
+    /// Adds an entry, in place of one whose value `yields` accepts. `yields` must not sleep.
+    ///
+    /// A lookup meanwhile finds one of the two. It fails with `EEXIST` if another entry stays.
+    pub fn replace_if(
+        &self,
+        key: K,
+        value: V,
+        yields: impl FnOnce(&V) -> bool,
+        flags: Flags,
+    ) -> Result {
         let node = Node {
             rcu: Opaque::zeroed(),
             head: Opaque::zeroed(),
@@ -109,10 +122,21 @@ impl<K: Key, V: Send + Sync> RcuMap<K, V> {
             value,
         };
         let node = KBox::into_raw(KBox::new(node, flags)?);
-        // SAFETY: `node` was just allocated.
-        let head = unsafe { (*node).head.get() };
+        let (rcu, table) = (rcu::read_lock(), self.table.get());
+        // SAFETY: `node` was just allocated, and nothing else knows it.
+        let (head, old) = unsafe { ((*node).head.get(), self.find(&(*node).key, &rcu)) };
+        // SAFETY: By the invariant, the old node outlasts `rcu`.
+        if let Some(yielding) = unsafe { old.as_ref() }.filter(|old| yields(&old.value)) {
+            // SAFETY: The table is initialised, the keys are equal, and `head` is in no table.
+            if unsafe { bindings::rhashtable_replace_fast(table, yielding.head.get(), head) } == 0 {
+                // SAFETY: This call alone unlinked the node. Dropping the map waits for the callback.
+                unsafe { bindings::call_rcu(old.cast(), Some(Self::free_after_grace)) };
+                return Ok(());
+            }
+        }
+        drop(rcu);
         // SAFETY: The table is initialised, and `head` is in a node that is in no table.
-        to_result(unsafe { bindings::rhashtable_lookup_insert_fast(self.table.get(), head) })
+        to_result(unsafe { bindings::rhashtable_lookup_insert_fast(table, head) })
             // SAFETY: The table did not take the node, so it is still ours.
             .inspect_err(|_| drop(unsafe { KBox::from_raw(node) }))
     }
@@ -227,6 +251,8 @@ mod tests {
         assert_eq!(map.len(), 1000);
         assert!((0..1000).all(|key| map.get_cloned(&key) == Some(key * 2)));
         assert_eq!(map.insert(7, 0, GFP_KERNEL), Err(EEXIST));
+        map.replace_if(7, 0, |old| *old == 14, GFP_KERNEL)?;
+        assert_eq!((map.get_cloned(&7), map.len()), (Some(0), 1000));
 
         let mut seen = [false; 1000];
         map.for_each(|key, _| seen[*key as usize] = true);

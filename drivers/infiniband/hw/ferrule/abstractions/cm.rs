@@ -57,7 +57,10 @@ pub(crate) struct Ends {
 pub(crate) struct Addressing {
     pub(crate) local: Option<SocketAddr>,
     pub(crate) peer: Option<SocketAddr>,
-    pub(crate) tos: u8,
+    /// The type of service, if the consumer has set one.
+    pub(crate) tos: Option<u8>,
+    /// The id is a process's, and that process is making the call.
+    pub(crate) called_by_owner: bool,
     pub(crate) one_family_only: bool,
     /// Nobody asked for the local port, so another will do.
     pub(crate) automatic_port: bool,
@@ -85,7 +88,8 @@ impl CmId {
             local: unsafe { read_sockaddr(&id.local_addr) },
             // SAFETY: As above. The peer may have mapped its port, although we never do.
             peer: unsafe { read_sockaddr(&id.m_remote_addr) },
-            tos: id.tos,
+            tos: id.tos_set().then_some(id.tos),
+            called_by_owner: id.called_by_owner(),
             one_family_only: id.afonly(),
             automatic_port: id.auto_port(),
         };
@@ -308,7 +312,7 @@ unsafe extern "C" fn iw_accept<P: Provider>(
 ) -> c_int {
     from_result(|| {
         // SAFETY: These are the call's own arguments, and the id's owner keeps the device.
-        let (provider, token, (id, _), terms) = unsafe {
+        let (provider, token, (id, addressing), terms) = unsafe {
             (
                 provider::<P>((*raw).device),
                 (*raw).provider_data.addr(),
@@ -316,7 +320,7 @@ unsafe extern "C" fn iw_accept<P: Provider>(
                 terms(param),
             )
         };
-        provider.accept(token, id, &terms).map(|()| 0)
+        provider.accept(token, id, &addressing, &terms).map(|()| 0)
     })
 }
 

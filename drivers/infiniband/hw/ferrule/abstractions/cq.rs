@@ -63,7 +63,11 @@ pub(super) fn install<P: Provider>(ops: &mut bindings::ib_device_ops) {
     ops.create_cq = Some(create_cq::<P>);
     ops.destroy_cq = Some(destroy_cq::<P>);
     ops.poll_cq = Some(poll_cq::<P>);
-    ops.req_notify_cq = Some(req_notify_cq::<P>);
+    super::install_with_enum!(
+        ops.req_notify_cq,
+        req_notify_cq::<P>,
+        unsafe extern "C" fn(_, _) -> _
+    );
 }
 
 /// # Safety
@@ -181,12 +185,17 @@ unsafe extern "C" fn poll_cq<P: Provider>(
     room.max(0)
 }
 
+/// See [`super::install_with_enum`].
+#[repr(C)]
+#[allow(non_camel_case_types)]
+struct ib_cq_notify_flags(bindings::ib_cq_notify_flags);
+
 /// # Safety
 ///
 /// Only `ib_core` may call this, as the operation of this name.
 unsafe extern "C" fn req_notify_cq<P: Provider>(
     cq: *mut bindings::ib_cq,
-    flags: bindings::ib_cq_notify_flags,
+    ib_cq_notify_flags(flags): ib_cq_notify_flags,
 ) -> c_int {
     let arming = match flags & bindings::ib_cq_notify_flags_IB_CQ_SOLICITED_MASK {
         bindings::ib_cq_notify_flags_IB_CQ_SOLICITED => Arming::SOLICITED,

@@ -31,7 +31,10 @@ use kernel::{
     page::PAGE_SIZE,
     prelude::*, //
 };
-use rdma_support::net::NetDevice;
+use rdma_support::{
+    net::NetDevice,
+    random, //
+};
 
 /// The number of the only port.
 pub(super) const PORT: u32 = 1;
@@ -68,7 +71,9 @@ pub(super) unsafe fn set_up<P: Provider>(
     provider: P,
     port: &NetDevice,
 ) -> Result {
-    let mac = port.mac().ok_or(EINVAL)?.0;
+    // A tunnel has no address to tell the device from others by, so make up a local one.
+    let ([_, a, b, c], [d, e, ..]) = (random::u32().to_ne_bytes(), random::u32().to_ne_bytes());
+    let mac = port.mac().map_or([0x02, a, b, c, d, e], |mac| mac.0);
     let mut counters = KVec::new();
     for name in P::counter_names() {
         let name = name.as_char_ptr();

@@ -33,6 +33,22 @@ use kernel::{
 
 rdma_support::crate_bindings!();
 
+/// Installs an operation that takes a C enum, given the operation's type with that enum renamed.
+///
+/// bindgen makes an enum an integer, but CFI checks a callback by the enum's name. So the callback
+/// takes a `#[repr(C)]` struct that has the enum's name and holds its value.
+macro_rules! install_with_enum {
+    ($slot:expr, $operation:expr, $type:ty) => {{
+        let operation: $type = $operation;
+        #[allow(clippy::missing_transmute_annotations)]
+        // SAFETY: The types differ only in a struct of one `u32` for a `u32`, which C's calling
+        // conventions pass alike.
+        let operation = unsafe { core::mem::transmute(operation) };
+        $slot = Some(operation);
+    }};
+}
+use install_with_enum;
+
 /// Adds `bytes` to a CRC-32C.
 pub(crate) fn crc32c(crc: u32, bytes: &[u8]) -> u32 {
     // SAFETY: The pointer and length describe `bytes`.

@@ -47,7 +47,11 @@ struct Mr<P: Provider> {
 pub(super) fn install<P: Provider>(ops: &mut bindings::ib_device_ops) {
     ops.reg_user_mr = Some(reg_user_mr::<P>);
     ops.get_dma_mr = Some(get_dma_mr::<P>);
-    ops.alloc_mr = Some(alloc_mr::<P>);
+    super::install_with_enum!(
+        ops.alloc_mr,
+        alloc_mr::<P>,
+        unsafe extern "C" fn(_, _, _) -> _
+    );
     ops.map_mr_sg = Some(map_mr_sg::<P>);
     ops.dereg_mr = Some(dereg_mr::<P>);
 }
@@ -122,12 +126,17 @@ unsafe extern "C" fn get_dma_mr<P: Provider>(
     unsafe { create::<P>(pd, Ok(memory), 0, access, ptr::null_mut()) }
 }
 
+/// See [`super::install_with_enum`].
+#[repr(C)]
+#[allow(non_camel_case_types)]
+struct ib_mr_type(bindings::ib_mr_type);
+
 /// # Safety
 ///
 /// Only `ib_core` may call this, as the operation of this name.
 unsafe extern "C" fn alloc_mr<P: Provider>(
     pd: *mut bindings::ib_pd,
-    kind: bindings::ib_mr_type,
+    ib_mr_type(kind): ib_mr_type,
     pages: u32,
 ) -> *mut bindings::ib_mr {
     let memory = match (kind, pages) {

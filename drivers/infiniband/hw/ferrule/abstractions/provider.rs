@@ -75,7 +75,13 @@ pub(crate) trait Provider: Send + Sync + Sized + 'static {
     /// After `Ok`, the id must get exactly one reply event.
     fn connect(&self, id: CmId, addressing: &Addressing, terms: &Terms<'_>) -> Result;
     /// `request` is the token of a [`CmId::request`]. Whatever the result, it is used up.
-    fn accept(&self, request: usize, id: CmId, terms: &Terms<'_>) -> Result;
+    fn accept(
+        &self,
+        request: usize,
+        id: CmId,
+        addressing: &Addressing,
+        terms: &Terms<'_>,
+    ) -> Result;
     fn reject(&self, request: usize, private: &[u8]) -> Result;
 }
 

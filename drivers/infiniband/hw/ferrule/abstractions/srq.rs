@@ -53,7 +53,11 @@ pub(super) type Srq<P> = Object<bindings::ib_srq, SrqData<P>>;
 pub(super) fn install<P: Provider>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_srq = Srq::<P>::SIZE;
     ops.create_srq = Some(create_srq::<P>);
-    ops.modify_srq = Some(modify_srq::<P>);
+    super::install_with_enum!(
+        ops.modify_srq,
+        modify_srq::<P>,
+        unsafe extern "C" fn(_, _, _, _) -> _
+    );
     ops.query_srq = Some(query_srq::<P>);
     ops.destroy_srq = Some(destroy_srq::<P>);
 }
@@ -102,13 +106,18 @@ unsafe extern "C" fn create_srq<P: Provider>(
     })
 }
 
+/// See [`super::install_with_enum`].
+#[repr(C)]
+#[allow(non_camel_case_types)]
+struct ib_srq_attr_mask(bindings::ib_srq_attr_mask);
+
 /// # Safety
 ///
 /// Only `ib_core` may call this, as the operation of this name.
 unsafe extern "C" fn modify_srq<P: Provider>(
     srq: *mut bindings::ib_srq,
     attr: *mut bindings::ib_srq_attr,
-    mask: bindings::ib_srq_attr_mask,
+    ib_srq_attr_mask(mask): ib_srq_attr_mask,
     _udata: *mut bindings::ib_udata,
 ) -> c_int {
     // SAFETY: The consumer keeps both during the call.

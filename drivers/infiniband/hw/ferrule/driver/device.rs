@@ -45,7 +45,8 @@ use crate::{
 };
 use ferrule::{
     ActOpenReq,
-    Adapter, //
+    Adapter,
+    Owned, //
 };
 use kernel::{
     prelude::*,
@@ -151,6 +152,14 @@ pub(crate) struct Pd {
     /// and counts up, because `ib_core` spends a kilobyte on each number that has no neighbours.
     pub(super) last_qp_number: Atomic<u32>,
     _charge: Charge,
+}
+
+/// Returns whom the host's firewall is to take for the owner of an id's connections.
+pub(super) fn owned(addressing: &Addressing) -> Owned {
+    match addressing.called_by_owner {
+        true => Owned::ByCaller,
+        false => Owned::ByKernel,
+    }
 }
 
 /// Removes the device when its port goes. `ib_core` reports the port's state by itself.
@@ -282,16 +291,26 @@ impl Provider for Rnic {
             local: addressing.local.ok_or(EAFNOSUPPORT)?,
             peer: addressing.peer.ok_or(EAFNOSUPPORT)?,
             auto_port: addressing.automatic_port,
-            tos: addressing.tos,
+            tos: addressing.tos.unwrap_or(0),
+            owned: owned(addressing),
         };
         Endpoint::connect(&self.adapter, &request, id, qp, depths, terms.private)
     }
 
-    fn accept(&self, request: usize, id: CmId, terms: &Terms<'_>) -> Result {
+    fn accept(
+        &self,
+        request: usize,
+        id: CmId,
+        addressing: &Addressing,
+        terms: &Terms<'_>,
+    ) -> Result {
         let endpoint = self.offer(request)?;
-        let accepted = self
-            .check(terms)
-            .and_then(|(qp, depths)| endpoint.accept(id, qp, depths, terms.private));
+        let accepted = self.check(terms).and_then(|(qp, depths)| {
+            let tid = endpoint.tid.as_ref().ok_or(ECONNRESET)?;
+            self.adapter
+                .set_tcb_field(tid, addressing.tos, owned(addressing))?;
+            endpoint.accept(id, qp, depths, terms.private)
+        });
         if accepted.is_err() {
             // `iw_cm` sends no reject after an accept has failed.
             let _ = endpoint.reject(&[]);

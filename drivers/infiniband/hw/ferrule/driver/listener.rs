@@ -3,7 +3,10 @@
 //! Listeners, and their count of connections that nobody has accepted yet.
 
 use super::{
-    device::Device,
+    device::{
+        owned,
+        Device, //
+    },
     endpoint::Endpoint, //
 };
 use crate::{
@@ -123,7 +126,8 @@ impl Listening {
             local: addressing.local.ok_or(EAFNOSUPPORT)?,
             backlog: limit,
             v6_only: addressing.one_family_only,
-            tos: addressing.tos,
+            tos: addressing.tos.unwrap_or(0),
+            owned: owned(addressing),
         };
         let listener = pin_init!(Listener {
             device: device.clone(),

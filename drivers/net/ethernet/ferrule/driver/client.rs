@@ -6,20 +6,30 @@ use super::{
     connection::Tid,
     data::TxData, //
 };
-use crate::abstractions::receive::RxData;
 use core::net::SocketAddr;
 use kernel::{
     prelude::*,
     sync::Arc, //
 };
+use rdma_support::net::tcp::RxData;
 
 /// The user of an [`Adapter`](crate::Adapter).
 pub trait Client: Send + Sync {
     /// The port was deleted, left its namespace, or joined a bond or a bridge.
     ///
     /// Its connections are being aborted. The adapter holds the device, so the client must drop it
-    /// soon, but not from here: this is called under RTNL, perhaps before the adapter is returned.
+    /// soon, but not from here: this is called under RTNL, perhaps before the adapter is returned
+    /// or while it is dropped.
     fn port_removed(&self);
+}
+
+/// Whose user and cgroup the host's firewall and routing rules see on a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owned {
+    /// Those of the task that makes the request.
+    ByCaller,
+    /// No user, and the root cgroup.
+    ByKernel,
 }
 
 /// PASS_OPEN_REQ: listen.
@@ -32,6 +42,8 @@ pub struct PassOpenReq {
     pub v6_only: bool,
     /// The type of service of its connections.
     pub tos: u8,
+    /// The owner of its connections.
+    pub owned: Owned,
 }
 
 /// The user of a listener.
@@ -48,10 +60,13 @@ pub struct ActOpenReq {
     pub local: SocketAddr,
     /// Where to.
     pub peer: SocketAddr,
-    /// Whether another local port will do if this one is taken.
+    /// Whether another local port will do if this one is taken. If not, the connect waits for a
+    /// connection with the same addresses that is closing.
     pub auto_port: bool,
     /// The type of service.
     pub tos: u8,
+    /// The owner.
+    pub owned: Owned,
 }
 
 /// A control message about one connection.

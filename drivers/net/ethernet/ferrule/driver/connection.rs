@@ -6,25 +6,20 @@
 //! any context: whatever has to be released by a task is in its [`Machinery`].
 
 use super::{
+    claims::Inlet,
     control::Machinery,
     data::DataPath,
-    engine::{
+    offload::{
         scoped,
-        Engine, //
+        Offload, //
     },
-    l2t,
-    stats::Stats, //
+    stats::Stats,
+    transit::Transit, //
 };
-use crate::{
-    abstractions::{
-        socket::Socket,
-        stream::Stream, //
-    },
-    protocol::{
-        cpl::Opcode,
-        headers::Tuple,
-        limits::CLOSE_TIMEOUT_MS, //
-    },
+use crate::protocol::{
+    cpl::Opcode,
+    headers::Tuple,
+    limits::CLOSE_TIMEOUT_MS, //
 };
 use core::net::SocketAddr;
 use kernel::{
@@ -43,6 +38,12 @@ use kernel::{
     time::Delta, //
 };
 use rdma_support::{
+    net::{
+        tcp::Stream,
+        Flow,
+        Owner,
+        Socket, //
+    },
     new_job,
     work::{
         Job,
@@ -89,7 +90,7 @@ pub(super) struct Requests {
     pub(super) send: Request,
     /// RX_DATA_ACK.
     pub(super) unstall: Request,
-    /// The path has a new MTU, or none.
+    /// The route or the L2T entry has changed.
     pub(super) review_path: Request,
     /// The path has changed under frames in flight.
     pub(super) retransmit: Request,
@@ -103,12 +104,20 @@ pub(super) struct Requests {
 pub(super) struct Connection {
     pub(super) id: u32,
     pub(super) tuple: Tuple,
-    pub(super) l2t: Arc<l2t::Entry>,
+    /// See [`scope_of`](super::claims::scope_of).
+    pub(super) scope: i32,
+    pub(super) inlet: Arc<Inlet>,
+    #[pin]
+    pub(super) transit: Transit,
     pub(super) stream: Stream<DataPath>,
     pub(super) requests: Requests,
     /// Why the adapter has given up on it, as a negative error number, or zero.
     failure: Atomic<i32>,
-    pub(super) stats: Arc<Stats>,
+    /// The peer has sent its FIN.
+    pub(super) peer_closed: AtomicFlag,
+    /// A connect that waits for this connection's tuple.
+    #[pin]
+    successor: Mutex<Option<Arc<Connection>>>,
     /// Empty while it is set up, while the control job has it, and after the end.
     #[pin]
     pub(super) machinery: Mutex<Option<Machinery>>,
@@ -124,16 +133,20 @@ pub(super) struct Connection {
 
 impl Connection {
     pub(super) fn new(
-        engine: &Engine,
+        offload: &Offload,
         id: u32,
         tuple: Tuple,
-        l2t: Arc<l2t::Entry>,
+        scope: i32,
+        flow: Flow,
+        owner: Owner,
         socket: &Socket,
     ) -> Result<Arc<Self>> {
         let connection = try_pin_init!(Self {
             id,
             tuple,
-            l2t,
+            scope,
+            inlet: offload.inlet.clone(),
+            transit <- Transit::new(flow, owner),
             stream: Stream::new(socket, DataPath::new())?,
             requests: Requests {
                 control: Request::new(),
@@ -145,14 +158,52 @@ impl Connection {
                 abort: Request::new(),
             },
             failure: Atomic::new(0),
-            stats: engine.stats().clone(),
+            peer_closed: AtomicFlag::new(false),
+            successor <- new_mutex!(None),
             machinery <- new_mutex!(None),
             handed_over: AtomicFlag::new(false),
-            control_job <- new_job!(&engine.control_queue),
-            data_job <- new_job!(&engine.data_queue),
-            close_timer <- new_job!(&engine.control_queue),
+            control_job <- new_job!(&offload.control_queue),
+            data_job <- new_job!(&offload.data_queue),
+            close_timer <- new_job!(&offload.control_queue),
         });
         Arc::pin_init(connection, GFP_KERNEL)
+    }
+
+    #[inline]
+    pub(super) fn stats(&self) -> &Stats {
+        &self.inlet.stats
+    }
+
+    /// Returns whether either side has begun to end the connection.
+    pub(super) fn is_closing(&self) -> bool {
+        self.requests.close.is_raised()
+            || self.requests.abort.is_raised()
+            || self.peer_closed.load(Relaxed)
+            || self.failure().is_some()
+    }
+
+    /// Has `next` woken when this connection gives up its tuple, unless another waits for that.
+    pub(super) fn set_successor(&self, next: &Arc<Self>) -> bool {
+        let mut successor = self.successor.lock();
+        let is_free = successor
+            .as_ref()
+            .is_none_or(|it| Arc::ptr_eq(it, next) || it.is_closing());
+        if is_free {
+            *successor = Some(next.clone());
+        }
+        is_free
+    }
+
+    pub(super) fn wake_successor(&self) {
+        let successor = self.successor.lock().take();
+        successor.inspect(|successor| successor.wake_control());
+    }
+
+    pub(super) fn set_tos(&self, tos: u8) {
+        self.stats()
+            .cpl_with(Opcode::SetTcbField, self.id, format_args!(" tos {tos}"));
+        // A task owns the socket only to close it.
+        self.stream.try_with(|tcp, _| tcp.set_tos(tos));
     }
 
     pub(super) fn wake_control(self: &Arc<Self>) {
@@ -184,7 +235,7 @@ impl Connection {
         (errno != 0).then(|| Error::from_errno(errno))
     }
 
-    /// Takes note of a rewritten L2T entry.
+    /// Takes note of a new route, or of a rewritten L2T entry.
     pub(super) fn path_changed(self: &Arc<Self>, frames_lost: bool) {
         if frames_lost {
             self.requests.retransmit.raise();
@@ -223,19 +274,19 @@ impl Tid {
 
     /// Returns the local address. An IPv4 one is never mapped into IPv6.
     pub fn local(&self) -> SocketAddr {
-        scoped(self.0.tuple.local, self.0.l2t.link.ifindex)
+        scoped(self.0.tuple.local, self.0.scope)
     }
 
     /// Returns the peer's address.
     pub fn peer(&self) -> SocketAddr {
-        scoped(self.0.tuple.peer, self.0.l2t.link.ifindex)
+        scoped(self.0.tuple.peer, self.0.scope)
     }
 
     /// CLOSE_CON_REQ: sends a FIN after every record so far.
     pub fn close_con(&self) {
         let connection = &self.0;
         if connection.requests.close.raise() {
-            connection.stats.cpl(Opcode::CloseConReq, connection.id);
+            connection.stats().cpl(Opcode::CloseConReq, connection.id);
             let limit = Delta::from_millis(CLOSE_TIMEOUT_MS);
             connection.close_timer.schedule_after(connection, limit);
             connection.wake_control();
@@ -245,7 +296,7 @@ impl Tid {
     /// ABORT_REQ: resets the connection, or withdraws the connect. No new data call starts.
     pub fn abort(&self) {
         if self.0.requests.abort.raise() {
-            self.0.stats.cpl(Opcode::AbortReq, self.0.id);
+            self.0.stats().cpl(Opcode::AbortReq, self.0.id);
             self.0.wake_control();
         }
     }

@@ -13,30 +13,51 @@ use super::{
         CONTROL, //
     },
     data::DataPath,
-    open::Resources, //
+    resources::{
+        Dialled,
+        Resources, //
+    },
+    transit::Review, //
 };
-use crate::{
-    abstractions::tcp::Tcp,
-    protocol::{
-        cpl::Opcode,
-        lifecycle::{
-            Ending,
-            Facts,
-            Lifecycle,
-            Step,
-            Transport, //
-        },
+use crate::protocol::{
+    cpl::Opcode,
+    lifecycle::{
+        Ending,
+        Facts,
+        Lifecycle,
+        Step,
+        Transport, //
     },
 };
 use kernel::{
     prelude::*,
-    sync::Arc, //
+    sync::{
+        atomic::Relaxed,
+        Arc, //
+    },
 };
-use rdma_path::PathState;
-use rdma_support::work::{
-    Job,
-    Worker, //
+use rdma_support::{
+    net::tcp::{
+        State,
+        Tcp, //
+    },
+    work::{
+        Job,
+        Worker, //
+    },
 };
+
+/// Returns how far a connection has come.
+fn transport(tcp: &Tcp) -> Transport<Error> {
+    match (tcp.state(), tcp.error()) {
+        (State::SynSent | State::SynReceived, _) => Transport::Connecting,
+        (State::Closed, None) if tcp.got_fin() => Transport::Closed,
+        // A reset after the peer's FIN is `EPIPE`. A connect that fails at once takes the error.
+        (State::Closed, None | Some(EPIPE)) => Transport::Failed(ECONNRESET),
+        (State::Closed, Some(error)) => Transport::Failed(error),
+        _ => Transport::Open,
+    }
+}
 
 /// What only the control job touches, and before it the task that opens the connection.
 pub(super) struct Machinery {
@@ -47,6 +68,8 @@ pub(super) struct Machinery {
     peer_mss: Option<u16>,
     /// Our FIN went before the peer's came, so TIME-WAIT will be ours.
     closed_first: bool,
+    /// The SYN is not sent yet: see [`Dialled::Later`].
+    pub(super) awaits_tuple: bool,
 }
 
 impl Machinery {
@@ -61,13 +84,21 @@ impl Machinery {
             endpoint,
             peer_mss: None,
             closed_first: false,
+            awaits_tuple: false,
         }
     }
 
     /// Takes every step that is due. Returns itself unless the connection has ended.
     pub(super) fn run(mut self, tid: &Tid) -> Option<Self> {
         let stream = &tid.0.stream;
+        if self.awaits_tuple && !tid.0.is_closing() {
+            match self.resources.dial(true) {
+                Ok(dialled) => self.awaits_tuple = dialled == Dialled::Later,
+                Err(error) => tid.0.fail(error),
+            }
+        }
         loop {
+            self.follow_path(&tid.0);
             let is_active = self.lifecycle == Lifecycle::Connecting;
             // No other task owns the socket, so this cannot fail to enter it.
             match stream
@@ -101,13 +132,21 @@ impl Machinery {
         tcp: &mut Tcp,
         data: &mut DataPath,
     ) -> Option<Step<Error>> {
-        self.follow_path(connection, tcp);
         connection.pump(tcp, data);
+        connection.peer_closed.store(tcp.got_fin(), Relaxed);
+        let transport = match transport(tcp) {
+            _ if self.awaits_tuple => Transport::Connecting,
+            // The handshake has ended since `follow_path` looked, and has woken us again.
+            Transport::Open
+                if self.peer_mss.is_none() && self.lifecycle == Lifecycle::Connecting =>
+            {
+                Transport::Connecting
+            }
+            transport => transport,
+        };
         let requests = &connection.requests;
         let step = self.lifecycle.step(&Facts {
-            transport: connection
-                .failure()
-                .map_or(tcp.transport(), Transport::Failed),
+            transport: connection.failure().map_or(transport, Transport::Failed),
             peer_done: tcp.got_fin() && tcp.unread() == 0,
             client_done: requests.close.is_raised() && data.sender.staging.bytes() == 0,
             client_abort: requests.abort.is_raised(),
@@ -130,43 +169,41 @@ impl Machinery {
         Some(step)
     }
 
-    /// Brings TCP into line with the L2T entry.
-    fn follow_path(&mut self, connection: &Arc<Connection>, tcp: &mut Tcp) {
-        let transport = tcp.transport();
-        let just_opened = self.peer_mss.is_none() && transport == Transport::Open;
-        if just_opened {
-            self.peer_mss = Some(tcp.mss_limit());
-        }
+    /// Brings TCP into line with the host's route, once it is open and after each change.
+    fn follow_path(&mut self, connection: &Arc<Connection>) {
+        let stream = &connection.stream;
+        let opened = |tcp: &mut Tcp| (transport(tcp) == Transport::Open).then(|| tcp.mss_limit());
+        let just_opened = self.peer_mss.is_none() && {
+            self.peer_mss = stream.try_with(|tcp, _| opened(tcp)).flatten();
+            self.peer_mss.is_some()
+        };
         if !connection.requests.review_path.take() && !just_opened {
             return;
         }
-        let mtu = match connection.l2t.state() {
-            PathState::Ready(hop) => hop.mtu,
-            PathState::Resolving { mtu } | PathState::Local { mtu } => mtu,
-            PathState::Unreachable(why) => {
-                // As in TCP, an established connection waits for its path to come back.
-                if transport == Transport::Connecting {
-                    connection.fail(why.error());
-                }
-                return;
-            }
+        // As in TCP, a connection that has lost its route waits for it to come back.
+        let Ok(Review {
+            route, mtu, shrank, ..
+        }) = self.resources.review_path()
+        else {
+            return;
         };
-        if let Some(peer_mss) = self.peer_mss {
-            tcp.set_mss_limit(peer_mss.min(connection.tuple.mss(mtu)));
-        }
-        if connection.requests.retransmit.take() {
-            tcp.resume();
-        }
+        stream.try_with(|tcp, _| {
+            if just_opened {
+                tcp.adopt(&route.tcp_metrics());
+            }
+            if let Some(peer_mss) = self.peer_mss {
+                tcp.set_mss_limit(peer_mss.min(connection.tuple.mss(mtu)));
+            }
+            if connection.requests.retransmit.take() || shrank {
+                tcp.resume();
+            }
+        });
     }
 
     /// Releases everything before the endpoint hears, so that it can use the tuple again at once.
     fn end(self, tid: &Tid, ending: Ending<Error>) {
         if ending == Ending::Closed && self.closed_first {
-            let resources = &self.resources;
-            resources
-                .engine()
-                .time_wait
-                .keep(resources.reservation.clone());
+            self.resources.enter_time_wait();
         }
         drop(self.resources);
         let cpl = match ending {
@@ -191,7 +228,7 @@ fn deliver(tid: &Tid, endpoint: &dyn Endpoint, cpl: Control) {
         Control::AbortRpl => (Opcode::AbortRplRss, Ok(())),
         Control::TidRelease => (Opcode::TidRelease, Ok(())),
     };
-    tid.0.stats.cpl_status(opcode, tid.id(), &status);
+    tid.0.stats().cpl_status(opcode, tid.id(), &status);
     endpoint.control(tid, cpl);
 }
 

@@ -13,33 +13,29 @@ use super::{
         DATA, //
     },
 };
-use crate::{
-    abstractions::{
-        staging::{
-            Full,
-            Record,
-            Staging,
-            GSO_PAYLOAD, //
-        },
-        stream::{
-            Events,
-            Stream, //
-        },
-        tcp::Tcp, //
-    },
-    protocol::{
-        cpl::Opcode,
-        limits::MEMORY_RETRY_MS, //
-    },
+use crate::protocol::{
+    cpl::Opcode,
+    limits::MEMORY_RETRY_MS, //
 };
 use kernel::{
     prelude::*,
     sync::Arc,
     time::Delta, //
 };
-use rdma_support::work::{
-    Job,
-    Worker, //
+use rdma_support::{
+    net::tcp::{
+        Events,
+        Full,
+        Record,
+        Staging,
+        Stream,
+        Tcp,
+        GSO_PAYLOAD, //
+    },
+    work::{
+        Job,
+        Worker, //
+    },
 };
 
 /// What the socket's lock guards.
@@ -145,7 +141,7 @@ impl Connection {
         full: bool,
     ) {
         if written != 0 {
-            self.stats
+            self.stats()
                 .cpl_with(Opcode::TxData, self.id, format_args!(" {written} bytes"));
         }
         staging.flush(tcp);
@@ -174,7 +170,7 @@ impl Connection {
         data.stalled = !tcp.receive(|rx| {
             if !self.requests.abort.is_raised() {
                 let length = rx.remaining();
-                self.stats
+                self.stats()
                     .cpl_with(Opcode::RxData, self.id, format_args!(" {length} bytes"));
                 endpoint.rx_data(tid, rx);
             }
@@ -197,7 +193,7 @@ impl Connection {
             return;
         };
         if self.requests.send.take() && self.can_send(tcp, &data.sender) {
-            self.stats.cpl(Opcode::TxDmaAck, self.id);
+            self.stats().cpl(Opcode::TxDmaAck, self.id);
             self.send(tcp, &mut data.sender.staging, |tx| {
                 endpoint.tx_ready(tid, tx)
             });
@@ -289,7 +285,7 @@ impl Tid {
     /// RX_DATA_ACK: has the bytes that [`Endpoint::rx_data`] left offered again, though not inline.
     pub fn rx_data_ack(&self) {
         if self.0.requests.unstall.raise() {
-            self.0.stats.cpl(Opcode::RxDataAck, self.0.id);
+            self.0.stats().cpl(Opcode::RxDataAck, self.0.id);
         }
         self.0.data_job.schedule(&self.0);
     }

@@ -1,131 +1,301 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Decides which packets are the engine's.
+//! The host's way in: takes the engine's packets at local input, where TCP would have got them.
 //!
-//! The port's ingress takes the plain cases. Whatever it is unsure of goes on to the host's IP
-//! layer, which checks, reassembles and routes it, and the backstop at local input looks again.
+//! By then the host has checked, reassembled, decrypted, translated, routed and filtered them.
 
-use super::engine::Engine;
-use crate::{
-    abstractions::{
-        hook::{
-            Demux,
-            Verdict, //
-        },
-        host,
-        skb::Skb, //
+use super::{
+    claims::{
+        scope_of,
+        scoped_key,
+        Claims,
+        Inlet,
+        ListenClaim,
+        TupleClaim, //
     },
-    protocol::headers::{
+    connection::Connection,
+    engine::EngineNet, //
+};
+use crate::protocol::{
+    claim::{
+        is_for_listener,
+        is_for_time_wait,
+        Holds, //
+    },
+    headers::{
         self,
         is_link_local,
         Arrival,
         Complaint,
         Icmp,
+        Segment,
         Tuple,
         MAX_ICMP, //
     },
 };
-use core::ptr;
+use core::net::IpAddr;
 use kernel::{
     prelude::*,
-    sync::rcu, //
+    sync::{
+        rcu,
+        Arc, //
+    },
 };
-use rdma_support::net::NetDevice;
+use rdma_support::net::{
+    netfilter::{
+        Hook,
+        Packet, //
+    },
+    tcp,
+    NetDevice,
+    Skb, //
+};
 
-impl Demux for Engine {
+impl headers::Packet for Skb<'_> {
     #[inline]
-    fn ingress(&self, skb: &Skb, rcu: &rcu::Guard) -> Verdict<'_> {
-        let tuple = skb
-            .is_ip_for_host()
-            .then(|| headers::segment(skb))
-            .flatten();
-        let Some(tuple) = tuple.filter(|tuple| self.ports.may_hold(tuple.local.port())) else {
-            return Verdict::Host;
-        };
-        let port = self.port();
-        let is_ours = match port.flows.get(&tuple.key(), rcu) {
-            Some(connection) => connection.l2t.link.vlan_id == skb.vlan_id(),
-            None => {
-                skb.vlan_id() == 0
-                    && self.ports.holds(tuple.local)
-                    && host::has_address(&port.device, tuple.local.ip(), rcu)
-            }
-        };
-        if !is_ours {
-            self.counters().demux_left_to_host.inc();
-            return Verdict::Host;
-        }
-        self.counters().demux_ingress.inc();
-        Verdict::Engine(self.device())
+    fn size(&self) -> usize {
+        Skb::size(self)
     }
 
     #[inline]
-    fn local_input(&self, skb: &Skb, device: &NetDevice, rcu: &rcu::Guard) -> Verdict<'_> {
-        match headers::arrival(skb) {
-            Some(Arrival::Segment(tuple)) if self.owns(&tuple, device, rcu) => {
-                self.counters().demux_backstop.inc();
-                Verdict::Engine(self.device())
+    fn read<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
+        Skb::read(self, offset)
+    }
+}
+
+/// Returns what a TCP has for a segment that arrives on `device`.
+pub(super) fn holds(device: &NetDevice, tuple: &Tuple, rcu: &rcu::Guard) -> Holds {
+    match tcp::state_of(device, tuple.local, tuple.peer, rcu) {
+        None => Holds::Nothing,
+        Some(tcp::State::TimeWait) => Holds::TimeWait,
+        Some(_) => Holds::Connection,
+    }
+}
+
+/// What a segment is for.
+#[derive(Clone, Copy)]
+enum Target<'a> {
+    Connection(&'a Arc<Connection>),
+    Listener(&'a Inlet, &'a ListenClaim),
+    TimeWait(&'a Inlet),
+}
+
+/// Why a packet is the engine's.
+enum Find<'a> {
+    Segment(Segment, Target<'a>),
+    Icmp(Icmp, &'a Arc<Connection>),
+}
+
+/// The last hook of local input.
+pub(super) struct Demux {
+    pub(super) claims: Arc<Claims>,
+    pub(super) net: Arc<EngineNet>,
+}
+
+/// Returns the device that a packet came by, or for link-local addresses that of their link.
+fn link<'a>(skb: &Skb<'a>, is_link_local: bool, rcu: &'a rcu::Guard) -> Option<&'a NetDevice> {
+    match is_link_local {
+        true => skb.device().net(rcu).device(skb.ipv6_link(), rcu),
+        false => Some(skb.device()),
+    }
+}
+
+/// Returns the device that has an address for which a packet came by `link`.
+fn device_with<'a>(
+    link: &'a NetDevice,
+    address: IpAddr,
+    rcu: &'a rcu::Guard,
+) -> Option<&'a NetDevice> {
+    let (net, has_it) = (link.net(rcu), |device: &&NetDevice| {
+        device.has_address(address, rcu)
+    });
+    match link.vrf_index(rcu) {
+        _ if has_it(&link) => Some(link),
+        _ if is_link_local(address) => None,
+        0 => net.device_with(address, rcu),
+        vrf => net.device(vrf, rcu)?.lowers(rcu).find(has_it),
+    }
+}
+
+impl Demux {
+    #[inline]
+    fn target<'a>(
+        &'a self,
+        skb: &Skb<'a>,
+        segment: &Segment,
+        rcu: &'a rcu::Guard,
+    ) -> Option<Target<'a>> {
+        let (claims, tuple) = (&self.claims, &segment.tuple);
+        if !claims.uses_number(tuple.local.port()) {
+            return None;
+        }
+        let link = link(skb, tuple.is_link_local(), rcu)?;
+        let scope = scope_of(tuple, link, rcu);
+        let time_wait = match claims.tuples.get(&scoped_key(tuple, scope), rcu) {
+            Some(TupleClaim::Live(connection)) if !(segment.opens && connection.is_closing()) => {
+                return Some(Target::Connection(connection))
             }
-            // Both stacks get it, and the one that gets the first fragment completes the segment.
-            Some(Arrival::LaterFragment(to)) if self.port().owner_of(to, rcu).is_some() => {
-                if let Some(copy) = skb.duplicate() {
-                    self.counters().demux_fragment_copies.inc();
-                    copy.receive_soon(self.device());
+            Some(TupleClaim::TimeWait(inlet, _)) => Some(&**inlet),
+            _ => None,
+        };
+        let host = holds(link, tuple, rcu);
+        let listener = || {
+            let device = device_with(link, tuple.local.ip(), rcu)
+                .filter(|device| scope_of(tuple, device, rcu) == scope)?;
+            let (inlet, claim) = claims.listener(device, tuple.local, rcu)?;
+            let engine = || {
+                let device = self.net.device(inlet, rcu);
+                device.map_or(Holds::Nothing, |device| holds(device, tuple, rcu))
+            };
+            // A wildcard is reserved on the port alone, so the host may listen elsewhere.
+            (is_for_listener(segment.opens, host, engine)
+                && !tcp::has_listener(link, tuple.local, tuple.peer, rcu))
+            .then_some(Target::Listener(inlet, claim))
+        };
+        let time_wait = time_wait.filter(|_| is_for_time_wait(segment.opens, host));
+        listener().or(time_wait.map(Target::TimeWait))
+    }
+
+    #[inline]
+    fn find<'a>(
+        &'a self,
+        skb: &Skb<'a>,
+        arrival: Arrival,
+        rcu: &'a rcu::Guard,
+    ) -> Option<Find<'a>> {
+        match arrival {
+            Arrival::Segment(segment) => {
+                Some(Find::Segment(segment, self.target(skb, &segment, rcu)?))
+            }
+            Arrival::Icmp(icmp) => {
+                let link = link(skb, icmp.tuple.is_link_local(), rcu)?;
+                let key = scoped_key(&icmp.tuple, scope_of(&icmp.tuple, link, rcu));
+                match self.claims.tuples.get(&key, rcu)? {
+                    TupleClaim::Live(connection) => Some(Find::Icmp(icmp, connection)),
+                    TupleClaim::TimeWait(..) => None,
                 }
-                Verdict::Host
             }
-            Some(Arrival::Icmp(icmp)) => self.icmp(skb, &icmp, device, rcu),
-            _ => Verdict::Host,
+            Arrival::LaterFragment(_) => None,
+        }
+    }
+
+    /// Takes a packet that every hook has accepted.
+    #[inline]
+    fn take<'a>(&'a self, mut skb: Skb<'a>, find: Find<'a>, rcu: &'a rcu::Guard) {
+        let (segment, target) = match find {
+            Find::Segment(segment, target) => (segment, target),
+            Find::Icmp(icmp, connection) => return self.take_icmp(skb, &icmp, connection, rcu),
+        };
+        let (inlet, is_admitted) = match target {
+            Target::Connection(connection) => {
+                (&*connection.inlet, connection.transit.admits(&mut skb))
+            }
+            Target::Listener(inlet, claim) => (inlet, skb.may_reach(Some(&claim.sender))),
+            Target::TimeWait(inlet) => (inlet, skb.may_reach(None)),
+        };
+        // A policy may select by port, and cannot see the ports of a fragment.
+        let escapes_policy =
+            segment.is_fragment && skb.device().net(rcu).has_inbound_ipsec_policy();
+        if !is_admitted || escapes_policy {
+            return inlet.stats.counters.demux_policy_drops.inc();
+        }
+        inlet.stats.counters.demux_backstop.inc();
+        self.net.refresh_sysctls(skb.device().net(rcu));
+        self.net.receive(skb, inlet, rcu);
+    }
+
+    /// The host would ignore these for want of a socket, and the engine has no routes to mend.
+    fn take_icmp<'a>(
+        &'a self,
+        mut skb: Skb<'a>,
+        icmp: &Icmp,
+        connection: &Arc<Connection>,
+        rcu: &'a rcu::Guard,
+    ) {
+        let counters = &connection.inlet.stats.counters;
+        if !skb.may_reach(None) {
+            return counters.demux_policy_drops.inc();
+        }
+        if !connection.is_in_flight(icmp.sequence) {
+            return counters.demux_icmp_ignored.inc();
+        }
+        counters.demux_icmp.inc();
+        match icmp.complaint {
+            Complaint::Undeliverable => self.net.receive(skb, &connection.inlet, rcu),
+            Complaint::TooBig(mtu) => {
+                connection.transit.report_mtu(mtu, rcu);
+                connection.path_changed(false);
+            }
+            Complaint::Redirect => {
+                if let Ok(packet) = skb.head(MAX_ICMP, GFP_ATOMIC) {
+                    connection.transit.report_redirect(skb.device(), &packet);
+                }
+            }
+        }
+    }
+
+    /// Both stacks get a later fragment, and the one that gets the first completes the segment.
+    fn copy_fragment<'a>(&'a self, skb: &Skb<'a>, to: IpAddr, rcu: &'a rcu::Guard) -> Option<()> {
+        let device = device_with(link(skb, is_link_local(to), rcu)?, to, rcu)?;
+        let inlet = self.claims.inlets_of(device, to, rcu).next()?;
+        inlet.stats.counters.demux_fragment_copies.inc();
+        self.net.receive(skb.duplicate()?, inlet, rcu);
+        Some(())
+    }
+}
+
+#[inline]
+fn arrival(skb: &Skb<'_>) -> Option<Arrival> {
+    skb.is_ip_for_host().then(|| headers::arrival(skb))?
+}
+
+impl Hook for Demux {
+    #[inline]
+    fn inspect<'a>(&'a self, mut packet: Packet<'a>, rcu: &'a rcu::Guard) {
+        let arrival = arrival(&packet);
+        if let Some(Arrival::LaterFragment(to)) = arrival {
+            self.copy_fragment(&packet, to, rcu);
+        }
+        match arrival.and_then(|arrival| self.find(&packet, arrival, rcu)) {
+            // NAT may have changed the tuple since `Introducer` saw it.
+            None => packet.forget_owner(),
+            Some(find) => {
+                if let Some(skb) = packet.finish_hooks(rcu) {
+                    self.take(skb, find, rcu);
+                }
+            }
+        }
+    }
+
+    fn resume<'a>(&'a self, skb: Skb<'a>, rcu: &'a rcu::Guard) {
+        if let Some(find) = arrival(&skb).and_then(|arrival| self.find(&skb, arrival, rcu)) {
+            self.take(skb, find, rcu);
         }
     }
 }
 
-impl Engine {
-    /// Returns whether a segment that reached the host by `arrival` is the engine's.
-    fn owns(&self, tuple: &Tuple, arrival: &NetDevice, rcu: &rcu::Guard) -> bool {
-        if !self.ports.may_hold(tuple.local.port()) {
-            return false;
-        }
-        let (port, vrf) = (self.port(), host::vrf_index(arrival, rcu));
-        let on_link = ptr::eq(arrival, &*port.device) || host::is_loopback(arrival);
-        if is_link_local(tuple.local.ip()) && !on_link && vrf == 0 {
-            return false;
-        }
-        if let Some(connection) = port.flows.get(&tuple.key(), rcu) {
-            return connection.l2t.link.vrf == vrf;
-        }
-        // A wildcard is reserved on the port alone, so the host may use its number elsewhere.
-        self.ports.holds(tuple.local)
-            && port
-                .owner_of(tuple.local.ip(), rcu)
-                .is_some_and(|owner| host::vrf_index(owner, rcu) == vrf)
-            && !host::has_socket(arrival, tuple, rcu)
-    }
+/// The first hook of local input. It shows the firewall whom a segment is for, because the rules
+/// on a socket's user or cgroup would find no socket in the host.
+pub(super) struct Introducer(pub(super) Arc<Demux>);
 
-    /// The host would ignore these for want of a socket, and the engine has no routes to mend.
-    fn icmp(&self, skb: &Skb, icmp: &Icmp, arrival: &NetDevice, rcu: &rcu::Guard) -> Verdict<'_> {
-        let connection = self.port().flows.get(&icmp.tuple.key(), rcu);
-        let Some(connection) = connection
-            .filter(|connection| connection.l2t.link.vrf == host::vrf_index(arrival, rcu))
-        else {
-            return Verdict::Host;
+impl Hook for Introducer {
+    #[inline]
+    fn inspect<'a>(&'a self, mut packet: Packet<'a>, rcu: &'a rcu::Guard) {
+        let Some(segment) = headers::segment(&*packet) else {
+            return;
         };
-        if !connection.is_in_flight(icmp.sequence) {
-            self.counters().demux_icmp_ignored.inc();
-            return Verdict::Drop;
-        }
-        self.counters().demux_icmp.inc();
-        match icmp.complaint {
-            Complaint::Undeliverable => return Verdict::Engine(self.device()),
-            Complaint::TooBig(mtu) => connection.l2t.with_path(|path| path.report_mtu(mtu)),
-            Complaint::Redirect => {
-                if let Ok(packet) = skb.head(MAX_ICMP, GFP_ATOMIC) {
-                    connection
-                        .l2t
-                        .with_path(|path| path.report_redirect(&packet));
+        match self.0.target(&packet, &segment, rcu) {
+            Some(Target::Connection(connection)) => connection.transit.introduce(&mut packet),
+            Some(Target::Listener(inlet, claim)) => {
+                let (device, Tuple { local, peer }) =
+                    (self.0.net.device(inlet, rcu), segment.tuple);
+                let state = device.and_then(|device| tcp::state_of(device, local, peer, rcu));
+                // In the middle of a handshake the host's TCP has no socket to show either.
+                if state != Some(tcp::State::SynReceived) {
+                    packet.set_owner(&claim.receiver);
                 }
             }
+            Some(Target::TimeWait(_)) | None => (),
         }
-        Verdict::Drop
     }
 }

@@ -1,180 +1,174 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The parts of an adapter that its listeners, connections and hooks work with.
+//! The engine: Linux's TCP, in a private namespace that serves one namespace of the host.
+//!
+//! The adapters of that namespace share it, each with a device of its own there. TCP's settings
+//! belong to a namespace, so sharing more widely would mix those of several containers.
 
 use super::{
-    connection::Connection,
-    ids::IdTable,
-    l2t,
-    listener::Listener,
-    port::Port,
-    ports::{
-        Ports,
-        Reservation, //
+    claims::{
+        Claims,
+        Inlet, //
     },
-    stats::{
-        Counters,
-        Stats, //
+    demux::{
+        Demux,
+        Introducer, //
     },
     time_wait::TimeWait, //
 };
-use crate::{
-    abstractions::{
-        host,
-        namespace::{
-            EngineDevice,
-            EngineNet,
-            Namespace, //
-        },
-        socket::Socket, //
+use crate::protocol::{
+    limits::{
+        MAX_TIME_WAIT,
+        SYSCTL_AGE_MS, //
     },
-    protocol::{
-        headers::is_link_local,
-        limits::{
-            MAX_CONNECTIONS,
-            MAX_LISTENERS, //
-        },
+    rtnetlink::{
+        Family,
+        Request, //
     },
+    sysctls, //
 };
-use core::net::{
-    IpAddr,
-    SocketAddr, //
-};
+use core::ops::Deref;
 use kernel::{
     prelude::*,
     sync::{
-        aref::ARef,
-        atomic::Relaxed,
+        atomic::{
+            Atomic,
+            Relaxed, //
+        },
         rcu,
         Arc, //
     },
 };
 use rdma_support::{
-    net::NetDevice,
+    net::{
+        netfilter::{
+            self,
+            Registration, //
+        },
+        tcp::Sysctls,
+        Net,
+        NetDevice,
+        NetRef,
+        Owner,
+        Skb,
+        Socket, //
+    },
+    time::now_ms,
     work::Queue, //
 };
 
-/// Dropping it sleeps and takes RTNL. Whoever has a socket in it holds a reference.
-#[pin_data]
+/// The engine's namespace.
+pub(super) struct EngineNet {
+    net: NetRef,
+    sysctls: Sysctls,
+    sysctls_copied_at: Atomic<u64>,
+}
+
+impl EngineNet {
+    fn new() -> Result<Arc<Self>> {
+        let this = Self {
+            net: NetRef::new_relay(MAX_TIME_WAIT)?,
+            sysctls: Sysctls::choose(sysctls::is_inherited)?,
+            sysctls_copied_at: Atomic::new(0),
+        };
+        this.configure(Request::rules)?;
+        Ok(Arc::new(this, GFP_KERNEL)?)
+    }
+
+    /// Makes requests for each family.
+    fn configure<const N: usize>(&self, requests: impl Fn(Family) -> [Request; N]) -> Result {
+        let configure =
+            |family| Socket::configure(&self.net, requests(family).iter().map(Request::as_bytes));
+        configure(Family::V4)?;
+        // The host may have been booted with IPv6 off.
+        configure(Family::V6).or_else(|error| match error {
+            EOPNOTSUPP | EAFNOSUPPORT | EACCES => Ok(()),
+            _ => Err(error),
+        })
+    }
+
+    /// Brings an adapter's device up, with its routes. The caller needs `CAP_NET_ADMIN`.
+    pub(super) fn route(&self, device: &NetDevice) -> Result {
+        let link_up = Request::link_up(device.ifindex());
+        Socket::configure(&self.net, [link_up.as_bytes()].into_iter())?;
+        self.configure(|family| Request::routes(family, device.ifindex()))
+    }
+
+    /// Takes on the host's TCP settings. No event tells of a change to them.
+    pub(super) fn copy_sysctls(&self, host: &Net) {
+        self.sysctls_copied_at.store(now_ms(), Relaxed);
+        self.sysctls.copy(host, &self.net);
+    }
+
+    /// Does that unless it has just been done. For the data path.
+    #[inline]
+    pub(super) fn refresh_sysctls(&self, host: &Net) {
+        if now_ms().wrapping_sub(self.sysctls_copied_at.load(Relaxed)) >= SYSCTL_AGE_MS {
+            self.copy_sysctls(host);
+        }
+    }
+
+    /// Returns an adapter's device, unless the adapter has gone.
+    #[inline]
+    pub(super) fn device<'a>(&self, inlet: &Inlet, rcu: &'a rcu::Guard) -> Option<&'a NetDevice> {
+        self.net.device(inlet.device, rcu)
+    }
+
+    /// Has the engine's TCP process a packet now.
+    #[inline]
+    pub(super) fn receive<'a>(&self, skb: Skb<'a>, inlet: &Inlet, rcu: &'a rcu::Guard) {
+        if let Some(device) = self.device(inlet, rcu) {
+            skb.receive_now(device);
+        }
+    }
+}
+
+impl Deref for EngineNet {
+    type Target = NetRef;
+
+    fn deref(&self) -> &NetRef {
+        &self.net
+    }
+}
+
+/// An engine, hooked into its host. It does not keep that alive. Dropping it sleeps.
 pub(super) struct Engine {
-    #[pin]
-    pub(super) stids: IdTable<Listener>,
-    #[pin]
-    pub(super) tids: IdTable<Connection>,
-    pub(super) l2t: Arc<l2t::Table>,
-    pub(super) ports: Arc<Ports>,
+    // The last hook undoes the work of the first, so it comes before it and goes after it.
+    _introducer: Registration,
+    _demux: Registration,
+    /// The cookie of the host's namespace.
+    pub(super) host_cookie: u64,
+    pub(super) net: Arc<EngineNet>,
+    pub(super) claims: Arc<Claims>,
     pub(super) time_wait: Arc<TimeWait>,
-    pub(super) control_queue: Queue,
-    pub(super) data_queue: Queue,
-    pub(super) namespace: Namespace<Port>,
+    /// The owner of the connections that belong to no process.
+    pub(super) kernel: Owner,
 }
 
 impl Engine {
-    pub(super) fn new(
-        port: &NetDevice,
-        net: EngineNet,
-        stats: Arc<Stats>,
-        control_queue: &Queue,
-        data_queue: &Queue,
-    ) -> Result<Arc<Self>> {
-        let engine = try_pin_init!(Self {
-            stids <- IdTable::new(MAX_LISTENERS),
-            tids <- IdTable::new(MAX_CONNECTIONS),
-            l2t: l2t::Table::new(stats.clone())?,
-            ports: Ports::new()?,
-            time_wait: TimeWait::new(control_queue, stats.clone())?,
-            control_queue: Queue::clone(control_queue),
-            data_queue: Queue::clone(data_queue),
-            namespace: Namespace::new(net, Port::new(port, stats)?)?,
-        });
-        Arc::pin_init(engine, GFP_KERNEL)
-    }
-
-    #[inline]
-    pub(super) fn port(&self) -> &Port {
-        self.namespace.wire()
-    }
-
-    #[inline]
-    pub(super) fn device(&self) -> &EngineDevice {
-        self.namespace.device()
-    }
-
-    #[inline]
-    pub(super) fn stats(&self) -> &Arc<Stats> {
-        &self.port().stats
-    }
-
-    #[inline]
-    pub(super) fn counters(&self) -> &Counters {
-        &self.stats().counters
-    }
-
-    /// Returns the port, or the VLAN on it, that has a local address.
-    pub(super) fn owner_of(&self, address: IpAddr) -> Result<ARef<NetDevice>> {
-        let rcu = rcu::read_lock();
-        let owner = self.port().owner_of(address, &rcu);
-        owner.map(ARef::from).ok_or(EADDRNOTAVAIL)
-    }
-
-    /// Reserves a port in the host's TCP, with the current task's rights.
-    pub(super) fn reserve(&self, local: SocketAddr) -> Result<Reservation> {
-        let device = match local.ip().is_unspecified() {
-            true => self.port().device.clone(),
-            false => self.owner_of(local.ip())?,
+    /// Call this in a worker, whose cgroup becomes that of the kernel's connections.
+    pub(super) fn new(host: &NetRef, queue: &Queue) -> Result<Self> {
+        let (net, claims) = (EngineNet::new()?, Claims::new()?);
+        let demux = Demux {
+            claims: claims.clone(),
+            net: net.clone(),
         };
-        let rcu = rcu::read_lock();
-        // The port's, which outlasts the reservations. A VLAN may be on its way to another.
-        let net = self.port().device.net(&rcu).try_hold();
-        let vrf = host::vrf_index(&device, &rcu);
-        drop(rcu);
-        let net = net.ok_or(ENODEV)?;
-        // Sharing a reservation binds nothing, so the host would not check.
-        if !host::may_bind(&net, local.port()) {
-            return Err(EACCES);
-        }
-        // A wildcard on one device leaves the number to the RDMA devices of other ports.
-        let on_device = local.ip().is_unspecified() || is_link_local(local.ip()) || vrf != 0;
-        let ifindex = if on_device { device.ifindex() } else { 0 };
-        self.ports
-            .reserve(&net, local, ifindex, vrf)
-            .inspect_err(|error| {
-                if *error == EADDRINUSE {
-                    self.counters().port_conflicts.inc();
-                }
-            })
-    }
-
-    /// Makes one of the engine's sockets, on a reserved port.
-    pub(super) fn socket(&self, reservation: &Reservation, tos: u8) -> Result<Socket> {
-        let local = scoped(reservation.local(), self.device().ifindex());
-        Socket::transparent(self.namespace.net(), local, tos)
-    }
-
-    /// Refuses new listeners and connections, and starts to abort those that exist.
-    pub(super) fn abort_all(&self) {
-        self.stids.close();
-        self.tids.close();
-        self.tids.for_each(|connection| connection.fail(ENODEV));
-    }
-
-    /// Lets go of everything in the port's namespace.
-    pub(super) fn detach(&self) {
-        self.port().attached.store(false, Relaxed);
-        self.abort_all();
-        self.ports.close();
+        let demux = Arc::new(demux, GFP_KERNEL)?;
+        let introducer = Arc::new(Introducer(demux.clone()), GFP_KERNEL)?;
+        Ok(Self {
+            kernel: Owner::without_user(host)?,
+            time_wait: TimeWait::new(queue, claims.clone())?,
+            _demux: Registration::at_local_input(host, netfilter::LAST, demux)?,
+            _introducer: Registration::at_local_input(host, netfilter::FIRST, introducer)?,
+            host_cookie: host.cookie(),
+            net,
+            claims,
+        })
     }
 }
 
-/// Gives a link-local address the scope of a device.
-pub(super) fn scoped(mut address: SocketAddr, ifindex: i32) -> SocketAddr {
-    if let (true, SocketAddr::V6(v6)) = (is_link_local(address.ip()), &mut address) {
-        v6.set_scope_id(ifindex as u32);
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.time_wait.stop();
     }
-    address
-}
-
-/// Returns an address as it is on the wire: without a scope, and IPv4 as IPv4.
-pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
-    SocketAddr::new(address.ip().to_canonical(), address.port())
 }

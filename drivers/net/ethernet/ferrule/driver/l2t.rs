@@ -4,23 +4,16 @@
 
 use super::{
     connection::Connection,
-    stats::Stats, //
-};
-use crate::{
-    abstractions::{
-        host,
-        skb::Skb, //
-    },
-    protocol::{
-        cpl::Opcode,
-        headers::Tuple, //
+    stats::Stats,
+    transit::{
+        exit_of,
+        Review, //
     },
 };
+use crate::protocol::cpl::Opcode;
 use core::{
     fmt,
-    mem,
-    net::IpAddr,
-    ptr, //
+    mem, //
 };
 use kernel::{
     new_mutex,
@@ -31,10 +24,8 @@ use kernel::{
     },
     sync::{
         atomic::{
-            Acquire,
             Atomic,
-            Relaxed,
-            Release, //
+            Relaxed, //
         },
         rcu,
         Arc,
@@ -48,76 +39,15 @@ use rdma_path::{
 };
 use rdma_support::{
     net::{
+        Flow,
         MacAddr,
-        NetDevice, //
+        NetDevice,
+        Skb, //
     },
     new_spinlock_bh,
     sync::SpinLockBh,
     time::now_ms, //
 };
-
-/// Where a peer's frames leave and arrive. It does not hold the device, so a VLAN can be deleted.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Link {
-    pub(super) ifindex: i32,
-    /// The tag that they have on the port, or zero.
-    pub(super) vlan_id: u16,
-    pub(super) vrf: i32,
-    pub(super) source: IpAddr,
-    pub(super) destination: IpAddr,
-}
-
-impl Link {
-    /// Describes a connection on `device`, which is `port` or a VLAN on it.
-    pub(super) fn new(port: &NetDevice, device: &NetDevice, tuple: &Tuple) -> Self {
-        Self {
-            ifindex: device.ifindex(),
-            vlan_id: host::vlan_id(device)
-                .filter(|_| !ptr::eq(port, device))
-                .unwrap_or(0),
-            vrf: host::vrf_index(device, &rcu::read_lock()),
-            source: tuple.local.ip(),
-            destination: tuple.peer.ip(),
-        }
-    }
-}
-
-/// How to send to a peer.
-#[derive(Clone, Copy)]
-pub(super) enum Egress {
-    Resolving,
-    Unreachable,
-    Local,
-    Ethernet { to: MacAddr, from: MacAddr },
-}
-
-impl Egress {
-    /// Packs it into two words: the destination with the kind, and the source.
-    fn pack(state: PathState) -> [u64; 2] {
-        let word =
-            |kind, [a, b, c, d, e, f]: [u8; 6]| u64::from_ne_bytes([a, b, c, d, e, f, kind, 0]);
-        match state {
-            PathState::Resolving { .. } => [0, 0],
-            PathState::Unreachable(_) => [word(1, [0; 6]), 0],
-            PathState::Local { .. } => [word(2, [0; 6]), 0],
-            PathState::Ready(hop) => [word(3, hop.dst_mac), word(0, hop.src_mac)],
-        }
-    }
-
-    #[inline]
-    fn unpack(first: u64, second: u64) -> Self {
-        let ([to @ .., kind, _], [from @ .., _, _]) = (first.to_ne_bytes(), second.to_ne_bytes());
-        match kind {
-            0 => Self::Resolving,
-            1 => Self::Unreachable,
-            2 => Self::Local,
-            _ => Self::Ethernet {
-                to: MacAddr(to),
-                from: MacAddr(from),
-            },
-        }
-    }
-}
 
 /// A path's state, as the trace and the table print it.
 pub(super) struct Described(pub(super) PathState);
@@ -142,9 +72,7 @@ struct Tracking {
 #[pin_data]
 pub(super) struct Entry {
     pub(super) index: u32,
-    pub(super) link: Link,
-    /// The packed [`Egress`]. A frame that is sent during a rewrite may mix old and new.
-    header: [Atomic<u64>; 2],
+    pub(super) flow: Flow,
     checked_at: Atomic<u64>,
     confirmed_at: Atomic<u64>,
     #[pin]
@@ -155,12 +83,6 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    #[inline]
-    pub(super) fn egress(&self) -> Egress {
-        let [first, second] = &self.header;
-        Egress::unpack(first.load(Acquire), second.load(Relaxed))
-    }
-
     pub(super) fn state(&self) -> PathState {
         self.tracking.lock().state
     }
@@ -172,7 +94,7 @@ impl Entry {
 
     /// Passes on what a segment shows of the path, at most once in each tick of the clock.
     #[inline]
-    pub(super) fn note_use(&self, skb: &Skb) {
+    pub(super) fn note_use(&self, skb: &Skb<'_>) {
         let now = now_ms();
         let is_due =
             |last: &Atomic<u64>| last.load(Relaxed) != now && last.xchg(now, Relaxed) != now;
@@ -191,18 +113,13 @@ impl Entry {
 impl Subscriber for Entry {
     /// L2T_WRITE_REQ.
     fn path_changed(&self, state: PathState) {
-        let (peer, described) = (self.link.destination, Described(state));
+        let (peer, described) = (self.flow.destination.ip(), Described(state));
         self.stats.cpl_with(
             Opcode::L2tWriteReq,
             self.index,
             format_args!(" {peer} {described}"),
         );
         let old = mem::replace(&mut self.tracking.lock().state, state);
-        let [first, second] = Egress::pack(state);
-        if second != 0 {
-            self.header[1].store(second, Relaxed);
-        }
-        self.header[0].store(first, Release);
 
         // While the first answer was awaited, the host's neighbour kept the frames.
         let frames_lost = !matches!(old, PathState::Resolving { .. });
@@ -210,6 +127,7 @@ impl Subscriber for Entry {
             self.stats.counters.path_updates.inc();
         }
         for connection in self.users.lock().values() {
+            connection.transit.set_next_hop(state);
             connection.path_changed(frames_lost);
         }
         self.stats.cpl(Opcode::L2tWriteRpl, self.index);
@@ -219,7 +137,7 @@ impl Subscriber for Entry {
 #[derive(Default)]
 struct Entries {
     /// Each entry, with the number of its [`Lease`]s.
-    by_link: RBTree<Link, (Arc<Entry>, usize)>,
+    by_flow: RBTree<Flow, (Arc<Entry>, usize)>,
     last_index: u32,
 }
 
@@ -239,44 +157,92 @@ impl Table {
         Arc::pin_init(table, GFP_KERNEL)
     }
 
-    /// Finds or makes the entry for a link on `device`.
-    pub(super) fn lease(self: &Arc<Self>, device: &NetDevice, link: Link) -> Result<Lease> {
-        let lease = |entry| Lease {
+    /// Moves a connection to the entry that follows its route, unless it has that one.
+    ///
+    /// Connections between two addresses share an entry as long as their routes agree with the one
+    /// that the addresses alone would give. A rule or a multipath hash can set one apart.
+    pub(super) fn renew(
+        self: &Arc<Self>,
+        lease: &mut Option<Lease>,
+        connection: &Arc<Connection>,
+        port: &NetDevice,
+        Review { flow, route, .. }: &Review,
+    ) {
+        let rcu = rcu::read_lock();
+        let exit = exit_of(route, &rcu);
+        let has_exit =
+            |state| matches!(state, PathState::Ready(hop) if (hop.ifindex, hop.gateway) == exit);
+        if lease.as_ref().is_some_and(|it| has_exit(it.entry.state())) {
+            return;
+        }
+        let shared = Flow {
+            is_tcp: true,
+            ..Flow::between(flow.source.ip(), flow.destination.ip(), flow.ifindex)
+        };
+        let agrees = shared
+            .route(port.net(&rcu), None)
+            .is_ok_and(|it| exit_of(&it, &rcu) == exit);
+        drop(rcu);
+        let flow = if agrees { shared } else { *flow };
+        if lease.as_ref().is_none_or(|it| it.entry.flow != flow) {
+            *lease = None;
+            *lease = self.lease(port, flow, connection).ok();
+        }
+    }
+
+    fn lease(
+        self: &Arc<Self>,
+        port: &NetDevice,
+        flow: Flow,
+        user: &Arc<Connection>,
+    ) -> Result<Lease> {
+        let node = RBTreeNode::new(user.id, user.clone(), GFP_KERNEL)?;
+        let entry = self.entry(port, flow)?;
+        // Under this lock, so that the connection misses no rewrite.
+        let mut users = entry.users.lock();
+        users.insert(node);
+        user.transit.set_l2t(Some(entry.clone()));
+        user.transit.set_next_hop(entry.state());
+        drop(users);
+        Ok(Lease {
             table: self.clone(),
             entry,
-            user: None,
-        };
+            user: user.clone(),
+        })
+    }
+
+    /// Finds or makes the entry for a flow, and counts a lease of it.
+    fn entry(&self, port: &NetDevice, flow: Flow) -> Result<Arc<Entry>> {
         let mut entries = self.entries.lock();
-        if let Some((entry, leases)) = entries.by_link.get_mut(&link) {
+        if let Some((entry, leases)) = entries.by_flow.get_mut(&flow) {
             *leases += 1;
-            return Ok(lease(entry.clone()));
+            return Ok(entry.clone());
         }
-        let index = entries.last_index.wrapping_add(1);
+        let index = entries.last_index.wrapping_add(1).max(1);
         entries.last_index = index;
         let entry = pin_init!(Entry {
             index,
-            link,
-            header: [Atomic::new(0), Atomic::new(0)],
+            flow,
             checked_at: Atomic::new(0),
             confirmed_at: Atomic::new(0),
             tracking <- new_spinlock_bh!(Tracking {
-                state: PathState::Resolving { mtu: device.mtu() },
+                state: PathState::Resolving { mtu: port.mtu() },
                 subscription: None,
             }),
             users <- new_mutex!(RBTree::new()),
             stats: self.stats.clone(),
         });
         let entry = Arc::pin_init(entry, GFP_KERNEL)?;
-        let node = RBTreeNode::new(link, (entry.clone(), 1), GFP_KERNEL)?;
-        let subscription = Subscription::new(device, link.source, link.destination, entry.clone())?;
+        let node = RBTreeNode::new(flow, (entry.clone(), 1), GFP_KERNEL)?;
+        let subscription = Subscription::new(port, flow, entry.clone())?;
         entry.tracking.lock().subscription = Some(subscription);
-        entries.by_link.insert(node);
-        Ok(lease(entry))
+        entries.by_flow.insert(node);
+        Ok(entry)
     }
 
     /// Visits each entry, with the number of its users.
     pub(super) fn for_each(&self, mut visit: impl FnMut(&Entry, usize)) {
-        for (entry, leases) in self.entries.lock().by_link.values() {
+        for (entry, leases) in self.entries.lock().by_flow.values() {
             visit(entry, *leases);
         }
     }
@@ -285,32 +251,21 @@ impl Table {
 /// One connection's use of an entry. Dropping it sleeps.
 pub(super) struct Lease {
     table: Arc<Table>,
-    pub(super) entry: Arc<Entry>,
-    user: Option<u32>,
-}
-
-impl Lease {
-    /// Has `connection` told of each rewrite.
-    pub(super) fn report_to(&mut self, connection: &Arc<Connection>) -> Result {
-        let node = RBTreeNode::new(connection.id, connection.clone(), GFP_KERNEL)?;
-        self.entry.users.lock().insert(node);
-        self.user = Some(connection.id);
-        Ok(())
-    }
+    entry: Arc<Entry>,
+    user: Arc<Connection>,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(id) = self.user {
-            self.entry.users.lock().remove(&id);
-        }
+        self.entry.users.lock().remove(&self.user.id);
+        self.user.transit.set_l2t(None);
         let mut entries = self.table.entries.lock();
-        let Some((_, leases)) = entries.by_link.get_mut(&self.entry.link) else {
+        let Some((_, leases)) = entries.by_flow.get_mut(&self.entry.flow) else {
             return;
         };
         *leases -= 1;
         if *leases == 0 {
-            entries.by_link.remove(&self.entry.link);
+            entries.by_flow.remove(&self.entry.flow);
             drop(entries);
             let subscription = self.entry.tracking.lock().subscription.take();
             drop(subscription);

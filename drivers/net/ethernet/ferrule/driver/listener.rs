@@ -3,30 +3,31 @@
 //! Listeners. The engine's TCP does each handshake alone, so a SYN costs no TID and no path.
 
 use super::{
+    claims::{
+        listen_key,
+        ListenClaim, //
+    },
     client::{
+        Owned,
         PassOpenReq,
         Server, //
     },
-    engine::{
+    offload::{
         canonical,
-        Engine, //
+        Offload, //
     },
-    open,
-    ports::Reservation, //
+    open::{
+        self,
+        Accepted, //
+    },
+    reservations::Reservation, //
 };
-use crate::{
-    abstractions::socket::{
-        Acceptor,
-        ListeningSocket,
-        Socket, //
-    },
-    protocol::{
-        cpl::Opcode,
-        limits::{
-            MAX_BACKLOG,
-            MEMORY_RETRY_MS,
-            MIN_BACKLOG, //
-        },
+use crate::protocol::{
+    cpl::Opcode,
+    limits::{
+        MAX_BACKLOG,
+        MEMORY_RETRY_MS,
+        MIN_BACKLOG, //
     },
 };
 use core::net::{
@@ -43,6 +44,12 @@ use kernel::{
     time::Delta, //
 };
 use rdma_support::{
+    net::{
+        tcp::Congestion,
+        Acceptor,
+        ListeningSocket,
+        Owner, //
+    },
     new_job, pr_info_ratelimited,
     work::{
         Job,
@@ -53,48 +60,83 @@ use rdma_support::{
 /// How many connections a job accepts from a socket before it lets others run.
 const ACCEPT_BATCH: usize = 64;
 
-/// One socket for each family: IPv4's, then IPv6's.
-type Sockets = [Option<(ListeningSocket<Listener>, Reservation)>; 2];
+/// The listening of one family. Dropping it sleeps.
+struct Listening {
+    socket: ListeningSocket<Listener>,
+    reservation: Reservation,
+    offload: Arc<Offload>,
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let key = listen_key(self.reservation.local(), &self.offload.inlet);
+        self.offload.engine().claims.listeners.remove(&key);
+        // The connections keep the reservation. This fails only if the port has been given back.
+        let _ = self.reservation.set_exclusive(false);
+    }
+}
+
+/// IPv4's, then IPv6's.
+type Sockets = [Option<Listening>; 2];
 
 #[pin_data]
 pub(super) struct Listener {
     pub(super) id: u32,
     pub(super) local: SocketAddr,
     pub(super) backlog: u32,
+    tos: u8,
+    owner: Owner,
     server: Arc<dyn Server>,
     #[pin]
     sockets: Mutex<Sockets>,
     #[pin]
     acceptor: Job<Self>,
-    engine: Arc<Engine>,
+    offload: Arc<Offload>,
 }
 
 impl Listener {
-    fn listen(self: &Arc<Self>, reservation: Reservation, tos: u8) -> Result {
-        let socket = self.engine.socket(&reservation, tos)?;
+    fn listen(self: &Arc<Self>, reservation: Reservation, receiver: &Owner) -> Result {
+        let (offload, local) = (&self.offload, reservation.local());
+        let socket = offload.socket(&reservation, self.tos)?;
+        // The choice shows in the SYN-ACK, if the algorithm needs ECN.
+        socket.set_congestion(Congestion::default_of(&offload.host()?))?;
         let mut sockets = self.sockets.lock();
         let socket = ListeningSocket::new(socket, self.backlog, self.clone())?;
-        let family = usize::from(reservation.local().is_ipv6());
-        sockets[family] = Some((socket, reservation));
+        let claim = ListenClaim {
+            sender: self.owner.clone(),
+            receiver: receiver.clone(),
+        };
+        let listeners = &offload.engine().claims.listeners;
+        listeners.insert(listen_key(local, &offload.inlet), claim, GFP_KERNEL)?;
+        sockets[usize::from(local.is_ipv6())] = Some(Listening {
+            socket,
+            reservation,
+            offload: offload.clone(),
+        });
         Ok(())
     }
 
-    fn accept(&self, family: usize) -> Result<(Socket, Reservation)> {
+    fn accept(&self, family: usize) -> Result<Accepted> {
         let sockets = self.sockets.lock();
-        let (socket, reservation) = sockets.get(family).and_then(Option::as_ref).ok_or(EAGAIN)?;
-        Ok((socket.accept()?, reservation.clone()))
+        let listening = sockets.get(family).and_then(Option::as_ref).ok_or(EAGAIN)?;
+        Ok(Accepted {
+            socket: listening.socket.accept()?,
+            reservation: listening.reservation.clone(),
+            owner: self.owner.clone(),
+            tos: self.tos,
+        })
     }
 
     /// Accepts a batch, and returns how soon to come back if more may be waiting.
     fn accept_batch(&self, family: usize) -> Option<Delta> {
         for _ in 0..ACCEPT_BATCH {
-            let (socket, reservation) = match self.accept(family) {
+            let accepted = match self.accept(family) {
                 Ok(accepted) => accepted,
                 Err(EAGAIN) => return None,
                 Err(_) => return Some(Delta::from_millis(MEMORY_RETRY_MS)),
             };
-            if let Err(error) = open::passive(&self.engine, socket, reservation, &*self.server) {
-                let stats = self.engine.stats();
+            if let Err(error) = open::passive(&self.offload, accepted, &*self.server) {
+                let stats = self.offload.stats();
                 stats.counters.accept_failures.inc();
                 let (name, local) = (&*stats.name, self.local);
                 pr_info_ratelimited!("{}: reset a caller of {:?}: {:?}\n", name, local, error);
@@ -129,7 +171,7 @@ impl Drop for Closer {
     fn drop(&mut self) {
         self.0.acceptor.stop();
         *self.0.sockets.lock() = [None, None];
-        self.0.engine.stids.remove(self.0.id);
+        self.0.offload.stids.remove(self.0.id);
     }
 }
 
@@ -141,43 +183,50 @@ pub struct Stid(Option<Closer>);
 
 impl Stid {
     pub(super) fn open(
-        engine: &Arc<Engine>,
+        offload: &Arc<Offload>,
         req: &PassOpenReq,
         server: Arc<dyn Server>,
     ) -> Result<Self> {
-        let (id, local) = (engine.stids.next_id(), canonical(req.local));
-        engine
+        let (id, local) = (offload.stids.next_id(), canonical(req.local));
+        offload
             .stats()
             .cpl_with(Opcode::PassOpenReq, id, format_args!(" {local}"));
-        let closer = Self::listen(engine, id, req, server);
-        engine.stats().cpl_status(Opcode::PassOpenRpl, id, &closer);
+        let closer = Self::listen(offload, id, req, server);
+        offload.stats().cpl_status(Opcode::PassOpenRpl, id, &closer);
         Ok(Self(Some(closer?)))
     }
 
     fn listen(
-        engine: &Arc<Engine>,
+        offload: &Arc<Offload>,
         id: u32,
         req: &PassOpenReq,
         server: Arc<dyn Server>,
     ) -> Result<Closer> {
-        let reservation = engine.reserve(canonical(req.local))?;
+        let reservation = offload.reserve(canonical(req.local), true)?;
         let bound = reservation.local();
+        let owner = offload.owner(req.owned, bound.ip())?;
+        let receiver = match req.owned {
+            Owned::ByCaller => Owner::without_user(&offload.host()?)?,
+            Owned::ByKernel => owner.clone(),
+        };
         let listener = pin_init!(Listener {
             id,
             local: bound,
             backlog: req.backlog.clamp(MIN_BACKLOG, MAX_BACKLOG),
+            tos: req.tos,
+            owner,
             server,
             sockets <- new_mutex!([None, None]),
-            acceptor <- new_job!(&engine.control_queue),
-            engine: engine.clone(),
+            acceptor <- new_job!(&offload.control_queue),
+            offload: offload.clone(),
         });
         let closer = Closer(Arc::pin_init(listener, GFP_KERNEL)?);
-        engine.stids.insert(id, closer.0.clone())?;
+        offload.stids.insert(id, closer.0.clone())?;
         if bound.is_ipv6() && bound.ip().is_unspecified() && !req.v6_only {
-            let v4 = engine.reserve((Ipv4Addr::UNSPECIFIED, bound.port()).into())?;
-            closer.0.listen(v4, req.tos)?;
+            let v4 = offload.reserve((Ipv4Addr::UNSPECIFIED, bound.port()).into(), true)?;
+            closer.0.listen(v4, &receiver)?;
         }
-        closer.0.listen(reservation, req.tos)?;
+        closer.0.listen(reservation, &receiver)?;
         Ok(closer)
     }
 }
@@ -185,7 +234,7 @@ impl Stid {
 impl Drop for Stid {
     fn drop(&mut self) {
         if let Some(closer) = self.0.take() {
-            let (stats, id) = (closer.0.engine.stats().clone(), closer.0.id);
+            let (stats, id) = (closer.0.offload.stats().clone(), closer.0.id);
             stats.cpl(Opcode::CloseListsrvReq, id);
             drop(closer);
             stats.cpl(Opcode::CloseListsrvRpl, id);

@@ -1,30 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The Ethernet port, and the engine's way out through it.
+//! An adapter's port: the way out for what its engine sends, and the direct way in.
 
 use super::{
+    claims::scope_of,
     connection::Connection,
-    l2t::Egress,
-    stats::Stats, //
-};
-use crate::{
-    abstractions::{
-        host::{
-            self,
-            Route, //
-        },
-        namespace::{
-            EngineDevice,
-            Transmit, //
-        },
-        skb::Skb, //
+    engines::EngineShare,
+    stats::Stats,
+    transit::{
+        self,
+        Departure, //
     },
-    protocol::headers::{
+};
+use crate::protocol::{
+    headers::{
         self,
         is_link_local,
-        Tuple,
+        Segment,
         TupleKey, //
     },
+    way::HostPolicy, //
 };
 use core::{
     iter,
@@ -43,27 +38,57 @@ use kernel::{
     },
 };
 use rdma_support::{
-    net::NetDevice,
+    net::{
+        netfilter::{
+            Hook,
+            HookCounts,
+            Packet, //
+        },
+        Dst,
+        Net,
+        NetDevice,
+        Sent,
+        Skb,
+        Transmit, //
+    },
     rcu_map::RcuMap, //
 };
 
+#[inline]
+fn policy(net: &Net, ipv6: bool, has_ipsec_policy: bool, rcu: &rcu::Guard) -> HostPolicy {
+    let hooks = HookCounts::of(net, ipv6, rcu);
+    HostPolicy {
+        input_hooks: hooks.input,
+        other_hooks: hooks.elsewhere,
+        has_ipsec_policy,
+        has_routing_rules: net.has_custom_rules(ipv6),
+    }
+}
+
+/// Dropping it sleeps.
 #[pin_data]
 pub(super) struct Port {
     pub(super) device: ARef<NetDevice>,
-    /// Whether the port is still the adapter's.
+    /// Whether the port is still the adapter's, and in the engine's host.
     pub(super) attached: AtomicFlag,
     #[pin]
-    pub(super) flows: RcuMap<TupleKey, Arc<Connection>>,
+    pub(super) connections: RcuMap<TupleKey, Arc<Connection>>,
     pub(super) stats: Arc<Stats>,
+    pub(super) engine: EngineShare,
 }
 
 impl Port {
-    pub(super) fn new(device: &NetDevice, stats: Arc<Stats>) -> Result<Arc<Self>> {
+    pub(super) fn new(
+        device: &NetDevice,
+        engine: EngineShare,
+        stats: Arc<Stats>,
+    ) -> Result<Arc<Self>> {
         let port = try_pin_init!(Self {
             device: device.into(),
             attached: AtomicFlag::new(true),
-            flows <- RcuMap::new(),
+            connections <- RcuMap::new(),
             stats,
+            engine,
         });
         Arc::pin_init(port, GFP_KERNEL)
     }
@@ -71,79 +96,137 @@ impl Port {
     /// Finds which has an address: the port, or a VLAN on it in the same namespace.
     ///
     /// The port and its VLANs have the same link-local address, which is taken to be the port's.
-    pub(super) fn owner_of<'a>(
+    pub(super) fn device_with<'a>(
         &'a self,
         address: IpAddr,
         rcu: &'a rcu::Guard,
     ) -> Option<&'a NetDevice> {
         let net = self.device.net(rcu).as_raw();
-        let vlans = host::uppers(&self.device, rcu)
-            .filter(|upper| host::vlan_id(upper).is_some() && upper.net(rcu).as_raw() == net)
+        let vlans = self
+            .device
+            .uppers(rcu)
+            .filter(|upper| upper.vlan_id().is_some() && upper.net(rcu).as_raw() == net)
             .filter(|_| !is_link_local(address));
         Iterator::chain(iter::once(&*self.device), vlans)
-            .find(|device| host::has_address(device, address, rcu))
-    }
-
-    /// Returns the port, or the VLAN on it that has this index.
-    #[inline]
-    fn egress_device<'a>(&'a self, ifindex: i32, rcu: &'a rcu::Guard) -> Result<&'a NetDevice> {
-        if ifindex == self.device.ifindex() {
-            return Ok(&self.device);
-        }
-        host::device(self.device.net(rcu), ifindex, rcu).ok_or(ENODEV)
+            .find(|device| device.has_address(address, rcu))
     }
 
     #[inline]
-    fn send(&self, skb: Skb, engine: &EngineDevice, rcu: &rcu::Guard) -> Result {
-        let peers_view = headers::segment(&skb).ok_or(EPROTO)?;
-        let tuple = peers_view.reversed();
-        let Some(connection) = self.flows.get(&tuple.key(), rcu) else {
-            return self.send_by_host_route(skb, &tuple, rcu);
+    fn send<'a>(&'a self, skb: Skb<'a>, rcu: &'a rcu::Guard) -> Result<Sent> {
+        let net = self.device.net(rcu);
+        // The flag is cleared a grace period before the port moves to another namespace.
+        if !self.attached.load(Relaxed) {
+            return Err(ENETDOWN);
+        }
+        self.engine.net.refresh_sysctls(net);
+        let segment = headers::segment(&skb).ok_or(EPROTO)?;
+        let Some(connection) = self.connections.get(&segment.tuple.reversed().key(), rcu) else {
+            return self.send_without_connection(skb, &segment, rcu);
         };
-        let l2t = &connection.l2t;
-        l2t.note_use(&skb);
-        match l2t.egress() {
-            Egress::Ethernet { to, from } => {
-                skb.transmit(self.egress_device(l2t.link.ifindex, rcu)?, to, from)
+        let may_be_direct = policy(net, skb.is_ipv6(), net.has_outbound_ipsec_policy(), rcu).is_empty()
+            // Such a hook may ask for the segment's user.
+            && !self.device.has_egress_hooks();
+        let review = || connection.path_changed(false);
+        match connection
+            .transit
+            .depart(skb, &segment, &self.device, may_be_direct, review, rcu)?
+        {
+            Departure::Direct { skb, to, from } => {
+                self.stats.counters.tx_direct.inc();
+                skb.transmit(&self.device, to, from)
             }
-            Egress::Local if self.flows.get(&peers_view.key(), rcu).is_some() => {
-                self.stats.counters.tx_reflected.inc();
-                // Never inline: the sender holds its socket's lock.
-                skb.receive_soon(engine);
-                Ok(())
-            }
-            Egress::Local | Egress::Resolving => self.send_by_host_route(skb, &tuple, rcu),
-            Egress::Unreachable => Err(EHOSTUNREACH),
+            Departure::Host { skb, route } => self.send_through_host(skb, route, rcu),
         }
     }
 
-    /// Sends what has no Ethernet header in the L2 table: a SYN-ACK, a reset, a segment that waits
-    /// for ARP, or one for another adapter or socket of this host. Nothing is kept for the peer.
-    fn send_by_host_route(&self, skb: Skb, tuple: &Tuple, rcu: &rcu::Guard) -> Result {
-        let device = self.owner_of(tuple.local.ip(), rcu).ok_or(EADDRNOTAVAIL)?;
-        let (net, vrf) = (device.net(rcu), host::vrf_index(device, rcu));
-        let find = |oif| {
-            let route = Route::find(net, oif, tuple, rcu).ok()?;
-            let by = route.device();
-            (host::is_loopback(by) || [device.ifindex(), vrf].contains(&by.ifindex()))
-                .then_some(route)
-        };
-        // A lookup that names the device would miss the host's other addresses.
-        let route = (!is_link_local(tuple.peer.ip()))
-            .then(|| find(vrf))
-            .flatten()
-            .or_else(|| find(device.ifindex()))
-            .ok_or(ENETUNREACH)?;
+    #[inline]
+    fn send_through_host<'a>(
+        &self,
+        skb: Skb<'a>,
+        route: &'a Dst,
+        rcu: &'a rcu::Guard,
+    ) -> Result<Sent> {
         self.stats.counters.tx_by_host_route.inc();
-        skb.output(route)
+        if route.is_local() {
+            self.stats.counters.tx_reflected.inc();
+        }
+        skb.send_through_ip(route, rcu)
+    }
+
+    /// Sends a segment of a handshake or of TIME-WAIT, or a reset. Nothing is kept for the peer.
+    fn send_without_connection<'a>(
+        &self,
+        skb: Skb<'a>,
+        segment: &Segment,
+        rcu: &'a rcu::Guard,
+    ) -> Result<Sent> {
+        let (tuple, net) = (segment.tuple.reversed(), self.device.net(rcu));
+        // TCP sends a reset that no socket asked for by any adapter's device.
+        let device = self
+            .device_with(tuple.local.ip(), rcu)
+            .or_else(|| net.device_with(tuple.local.ip(), rcu))
+            .ok_or(EADDRNOTAVAIL)?;
+        let listener = self.engine.claims.listener(device, tuple.local, rcu);
+        let owner = listener
+            .filter(|_| !segment.resets)
+            .map_or(&self.engine.kernel, |(_, claim)| &claim.sender);
+        let flow = transit::flow_of(&tuple, scope_of(&tuple, device, rcu), owner);
+        let flow = transit::flow_for(&flow, &skb, segment);
+        let route = transit::find_route(&flow, &self.device, owner, rcu)?;
+        let skb = skb.fit_to(&route, flow.mark)?.sent_by(owner)?;
+        self.send_through_host(skb, route.peek(rcu), rcu)
+    }
+
+    /// Returns whether the host's IP layer would do nothing to a segment at the port's ingress.
+    #[inline]
+    fn is_unobserved(&self, packet: &Packet<'_>, segment: &Segment, rcu: &rcu::Guard) -> bool {
+        let net = self.device.net(rcu);
+        policy(net, packet.is_ipv6(), net.has_inbound_ipsec_policy(), rcu).is_empty()
+            && !segment.has_options
+            && !packet.came_by_ipsec()
+            // Another device would get the frame first, with filters of its own.
+            && packet.vlan_id() == 0
+            && !self.device.has_rx_handler()
+            && packet.is_at_last_ingress_hook(rcu)
     }
 }
 
 impl Transmit for Port {
     #[inline]
-    fn transmit(&self, skb: Skb, engine: &EngineDevice, rcu: &rcu::Guard) {
-        if !self.attached.load(Relaxed) || self.send(skb, engine, rcu).is_err() {
+    fn transmit<'a>(&'a self, skb: Skb<'a>, rcu: &'a rcu::Guard) -> Result<Sent> {
+        let sent = self.send(skb, rcu);
+        if !matches!(sent, Ok(Sent::Queued | Sent::Congested)) {
             self.stats.counters.tx_drops.inc();
+        }
+        sent
+    }
+}
+
+/// The direct way in. Whatever it is unsure of goes on to the host.
+impl Hook for Port {
+    #[inline]
+    fn inspect<'a>(&'a self, packet: Packet<'a>, rcu: &'a rcu::Guard) {
+        let segment = packet
+            .is_ip_for_host()
+            .then(|| headers::segment(&*packet))
+            .flatten();
+        let Some(segment) =
+            segment.filter(|it| self.engine.claims.uses_number(it.tuple.local.port()))
+        else {
+            return;
+        };
+        // A listener's segments are left, as NAT may yet show them to be for someone else.
+        let connection = (!segment.opens && self.is_unobserved(&packet, &segment, rcu))
+            .then(|| self.connections.get(&segment.tuple.key(), rcu))
+            .flatten();
+        match connection.filter(|connection| connection.transit.admits_directly()) {
+            Some(connection) => {
+                self.stats.counters.demux_ingress.inc();
+                self.engine
+                    .net
+                    .receive(packet.steal(), &connection.inlet, rcu);
+            }
+            None => self.stats.counters.demux_left_to_host.inc(),
         }
     }
 }

@@ -3,10 +3,9 @@
 //! What the adapters share.
 
 use super::{
-    adapter::PortWatcher,
-    net_maker::NetMaker, //
+    attachment::Attachments,
+    engines::Engines, //
 };
-use crate::abstractions::attachment::Monitor;
 use kernel::{
     prelude::*,
     sync::Arc, //
@@ -17,22 +16,53 @@ use rdma_support::{
         Global,
         Installed, //
     },
+    net::{
+        notifier::{
+            self,
+            Event, //
+        },
+        NetDevice,
+        Rtnl, //
+    },
 };
 
 pub(super) static REGISTRY: Global<Registry> = Global::new();
 
-pub(crate) struct Registry {
-    pub(super) ports: Arc<Monitor<PortWatcher>>,
-    pub(super) net_maker: NetMaker,
+pub(super) struct Registry {
+    pub(super) attachments: Arc<Attachments>,
+    pub(super) engines: Engines,
     pub(super) debugfs: Dir,
 }
 
-/// Sets the registry up, for as long as the result lives.
-pub(crate) fn install() -> Result<Installed<Registry>> {
-    let registry = Registry {
-        ports: Monitor::new()?,
-        net_maker: NetMaker::new()?,
-        debugfs: Dir::new(c"ferrule")?,
-    };
-    REGISTRY.install(Arc::new(registry, GFP_KERNEL)?)
+struct DeviceEvents(Arc<Registry>);
+
+impl notifier::Listener for DeviceEvents {
+    fn event(&self, device: &NetDevice, event: Event, _rtnl: &Rtnl) {
+        self.0.attachments.review(device, event);
+        if event == Event::Unregister {
+            self.0.engines.device_is_leaving();
+        }
+    }
+}
+
+/// All that the module sets up.
+pub(crate) struct Service {
+    _devices: Pin<KBox<notifier::Registration<DeviceEvents>>>,
+    _registry: Installed<Registry>,
+}
+
+impl Service {
+    pub(crate) fn start() -> Result<Self> {
+        let registry = Registry {
+            attachments: Attachments::new()?,
+            engines: Engines::new()?,
+            debugfs: Dir::new(c"ferrule")?,
+        };
+        let registry = Arc::new(registry, GFP_KERNEL)?;
+        let devices = notifier::Registration::new(DeviceEvents(registry.clone()));
+        Ok(Self {
+            _devices: KBox::pin_init(devices, GFP_KERNEL)?,
+            _registry: REGISTRY.install(registry)?,
+        })
+    }
 }

@@ -3,10 +3,7 @@
 //! An adapter's name, counters and trace.
 
 use crate::{
-    abstractions::{
-        namespace::TCP_COUNTERS,
-        trace, //
-    },
+    abstractions::trace,
     protocol::cpl::Opcode, //
 };
 use kernel::{
@@ -16,6 +13,10 @@ use kernel::{
 };
 use rdma_support::{
     counters,
+    net::{
+        tcp,
+        NetRef, //
+    },
     Counter, //
 };
 
@@ -32,6 +33,7 @@ counters! {
         cpl_act_open_req,
         cpl_act_open_rpl,
         cpl_act_establish,
+        cpl_set_tcb_field,
         cpl_tx_data,
         cpl_tx_dma_ack,
         cpl_rx_data,
@@ -51,6 +53,8 @@ counters! {
         demux_fragment_copies,
         demux_icmp,
         demux_icmp_ignored,
+        demux_policy_drops,
+        tx_direct,
         tx_reflected,
         tx_by_host_route,
         tx_drops,
@@ -59,6 +63,28 @@ counters! {
         accept_failures,
         time_wait_evictions,
     }
+}
+
+/// The names of the counters that the engine's TCP keeps itself.
+const TCP_COUNTERS: [&CStr; 6] = [
+    c"tcp_in_segs",
+    c"tcp_out_segs",
+    c"tcp_retransmits",
+    c"tcp_syn_cookies",
+    c"tcp_listen_drops",
+    c"tcp_time_wait_overflows",
+];
+
+pub(super) fn tcp_counters(engine: &NetRef) -> [u64; TCP_COUNTERS.len()] {
+    let tcp = tcp::counters(engine);
+    [
+        tcp.in_segs,
+        tcp.out_segs,
+        tcp.retransmits,
+        tcp.syn_cookies,
+        tcp.listen_drops,
+        tcp.time_wait_overflows,
+    ]
 }
 
 /// The names of the values that [`Adapter::counters`](crate::Adapter::counters) yields.
@@ -126,6 +152,7 @@ impl Stats {
             Opcode::ActOpenReq => &counters.cpl_act_open_req,
             Opcode::ActOpenRpl => &counters.cpl_act_open_rpl,
             Opcode::ActEstablish => &counters.cpl_act_establish,
+            Opcode::SetTcbField => &counters.cpl_set_tcb_field,
             Opcode::TxData => &counters.cpl_tx_data,
             Opcode::TxDmaAck => &counters.cpl_tx_dma_ack,
             Opcode::RxData => &counters.cpl_rx_data,

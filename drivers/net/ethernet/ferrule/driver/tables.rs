@@ -3,14 +3,18 @@
 //! An adapter's tables in debugfs, in place of `ss`, which cannot see the engine.
 
 use super::{
-    engine::Engine,
     l2t::Described, //
+    offload::Offload,
 };
 use kernel::{
     prelude::*,
     seq_file::SeqFile,
-    sync::Arc, //
+    sync::{
+        rcu,
+        Arc, //
+    },
 };
+use rdma_path::PathState;
 use rdma_support::debugfs::{
     Dir,
     Table, //
@@ -24,15 +28,15 @@ macro_rules! row {
 
 /// The files. Dropping them waits for their readers.
 pub(super) struct Tables {
-    _files: [Table; 4],
+    _files: [Table; 5],
 }
 
 impl Tables {
-    pub(super) fn new(parent: &Dir, engine: &Arc<Engine>) -> Result<Self> {
-        let folder = parent.subdir(&engine.stats().name)?;
-        let table = |name, show: fn(&Engine, &SeqFile)| {
-            let engine = engine.clone();
-            folder.table(name, move |out| show(&engine, out))
+    pub(super) fn new(parent: &Dir, offload: &Arc<Offload>) -> Result<Self> {
+        let folder = parent.subdir(&offload.stats().name)?;
+        let table = |name, show: fn(&Offload, &SeqFile)| {
+            let offload = offload.clone();
+            folder.table(name, move |out| show(&offload, out))
         };
         Ok(Self {
             _files: [
@@ -40,14 +44,15 @@ impl Tables {
                 table(c"connections", connections)?,
                 table(c"l2t", l2t)?,
                 table(c"ports", ports)?,
+                table(c"time_wait", time_wait)?,
             ],
         })
     }
 }
 
-fn listeners(engine: &Engine, out: &SeqFile) {
+fn listeners(offload: &Offload, out: &SeqFile) {
     row!(out, "stid local backlog");
-    engine.stids.for_each(|listener| {
+    offload.stids.for_each(|listener| {
         row!(
             out,
             "{} {} {}",
@@ -58,56 +63,70 @@ fn listeners(engine: &Engine, out: &SeqFile) {
     });
 }
 
-fn connections(engine: &Engine, out: &SeqFile) {
+fn connections(offload: &Offload, out: &SeqFile) {
     row!(
         out,
-        "tid local peer l2t state rtt_us mss cwnd retransmits unacked unread"
+        "tid local peer l2t state rtt_us mss cwnd retransmits unacked unread congestion in out"
     );
-    engine.tids.for_each(|connection| {
-        let (id, tuple, l2t) = (connection.id, connection.tuple, connection.l2t.index);
-        match connection.stream.try_with(|tcp, _| tcp.info()) {
-            None => row!(
-                out,
-                "{id} {} {} {l2t} BUSY - - - - - -",
-                tuple.local,
-                tuple.peer
-            ),
-            Some(tcp) => row!(
-                out,
-                "{id} {} {} {l2t} {} {} {} {} {} {} {}",
-                tuple.local,
-                tuple.peer,
-                tcp.state,
+    offload.tids.for_each(|connection| {
+        let (id, local, peer) = (connection.id, connection.tuple.local, connection.tuple.peer);
+        let l2t = connection.transit.l2t().map_or(0, |entry| entry.index);
+        out.call_printf(format_args!("{id} {local} {peer} {l2t} "));
+        match connection.stream.try_with(|tcp, _| tcp.info()).flatten() {
+            None => out.call_printf(format_args!("BUSY - - - - - - -")),
+            Some(tcp) => out.call_printf(format_args!(
+                "{} {} {} {} {} {} {} {}",
+                tcp.state.name(),
                 tcp.rtt_us,
                 tcp.mss,
                 tcp.cwnd,
                 tcp.retransmits,
                 tcp.unacked,
-                tcp.unread
-            ),
+                tcp.unread,
+                tcp.congestion.name()
+            )),
         }
+        let ways = connection.transit.ways();
+        row!(out, " {} {}", ways.inbound.name(), ways.outbound.name());
     });
 }
 
-fn l2t(engine: &Engine, out: &SeqFile) {
+fn l2t(offload: &Offload, out: &SeqFile) {
     row!(out, "l2t source destination ifindex vlan users next_hop");
-    engine.l2t.for_each(|entry, users| {
-        let (link, state) = (entry.link, Described(entry.state()));
+    let port = &offload.port().device;
+    offload.l2t.for_each(|entry, users| {
+        let (state, rcu) = (entry.state(), rcu::read_lock());
+        let ifindex = match state {
+            PathState::Ready(hop) => hop.ifindex,
+            _ => 0,
+        };
+        let other = port
+            .net(&rcu)
+            .device(ifindex, &rcu)
+            .filter(|_| ifindex != port.ifindex());
+        let vlan = other.and_then(|device| device.vlan_id()).unwrap_or(0);
+        let (source, destination) = (entry.flow.source.ip(), entry.flow.destination.ip());
+        let (index, state) = (entry.index, Described(state));
         row!(
             out,
-            "{} {} {} {} {} {users} {state}",
-            entry.index,
-            link.source,
-            link.destination,
-            link.ifindex,
-            link.vlan_id
+            "{index} {source} {destination} {ifindex} {vlan} {users} {state}"
         );
     });
 }
 
-fn ports(engine: &Engine, out: &SeqFile) {
+fn ports(offload: &Offload, out: &SeqFile) {
     row!(out, "local users");
-    engine
-        .ports
+    offload
+        .reservations
         .for_each(|local, users| row!(out, "{local} {users}"));
+}
+
+fn time_wait(offload: &Offload, out: &SeqFile) {
+    row!(out, "local peer left_ms");
+    offload
+        .engine()
+        .time_wait
+        .for_each(&offload.inlet, |tuple, left| {
+            row!(out, "{} {} {left}", tuple.local, tuple.peer)
+        });
 }

@@ -21,6 +21,10 @@ const DESTINATION_OPTIONS: u8 = 60;
 const IPV4_HEADER: usize = 20;
 const IPV6_HEADER: usize = 40;
 const TCP_HEADER: usize = 20;
+const TCP_FLAGS: usize = 13;
+const SYN: u8 = 0x02;
+const RST: u8 = 0x04;
+const ACK: u8 = 0x10;
 const ICMP_HEADER: usize = 8;
 const ICMP6_REDIRECT_HEADER: usize = 40;
 const REDIRECTED_HEADER_OPTION: u8 = 4;
@@ -72,13 +76,15 @@ impl Tuple {
     /// Returns the key.
     #[inline]
     pub(crate) fn key(&self) -> TupleKey {
-        let words = |address: IpAddr| {
-            let bits = widen(address).to_bits();
-            [96, 64, 32, 0].map(|shift| (bits >> shift) as u32)
-        };
         let ([a, b, c, d], [e, f, g, h]) = (words(self.local.ip()), words(self.peer.ip()));
         let ports = (u32::from(self.local.port()) << 16) | u32::from(self.peer.port());
         [a, b, c, d, e, f, g, h, ports]
+    }
+
+    /// Returns whether it means something only on one link.
+    #[inline]
+    pub(crate) fn is_link_local(&self) -> bool {
+        is_link_local(self.local.ip()) || is_link_local(self.peer.ip())
     }
 
     /// Returns the most payload that a segment without options can have on a path.
@@ -94,11 +100,14 @@ impl Tuple {
     }
 }
 
-fn widen(address: IpAddr) -> Ipv6Addr {
-    match address {
+/// Returns an address as part of a key.
+#[inline]
+pub(crate) fn words(address: IpAddr) -> [u32; 4] {
+    let wide = match address {
         IpAddr::V4(v4) => v4.to_ipv6_mapped(),
         IpAddr::V6(v6) => v6,
-    }
+    };
+    [96, 64, 32, 0].map(|shift| (wide.to_bits() >> shift) as u32)
 }
 
 /// Returns whether an address means something only on one link.
@@ -125,11 +134,25 @@ pub(crate) struct Icmp {
     pub(crate) sequence: u32,
 }
 
+/// A TCP segment, or the first IPv6 fragment of one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Segment {
+    /// As its receiver sees it.
+    pub(crate) tuple: Tuple,
+    /// The type of service, or the traffic class.
+    pub(crate) tos: u8,
+    /// It is a SYN that acknowledges nothing.
+    pub(crate) opens: bool,
+    pub(crate) resets: bool,
+    pub(crate) is_fragment: bool,
+    /// It has IP options or extension headers.
+    pub(crate) has_options: bool,
+}
+
 /// A packet that may concern the engine, as its receiver sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Arrival {
-    /// A TCP segment, or the first IPv6 fragment of one.
-    Segment(Tuple),
+    Segment(Segment),
     /// A later IPv6 fragment of a segment for this address. Nothing in it names a connection.
     LaterFragment(IpAddr),
     /// An ICMP message whose checksum is right.
@@ -147,6 +170,7 @@ struct Ip {
     source: IpAddr,
     destination: IpAddr,
     protocol: u8,
+    tos: u8,
     payload: usize,
     piece: Piece,
 }
@@ -163,6 +187,7 @@ impl Ip {
                     source: [v4[12], v4[13], v4[14], v4[15]].into(),
                     destination: [v4[16], v4[17], v4[18], v4[19]].into(),
                     protocol: v4[9],
+                    tos: v4[1],
                     payload: start.checked_add(length)?,
                     piece: match (fragment & 0x1fff, fragment & 0x2000) {
                         (0, 0) => Piece::Whole,
@@ -171,12 +196,17 @@ impl Ip {
                     },
                 })
             }
-            6 => Self::parse_v6(packet, start, v4[6]),
+            6 => Self::parse_v6(packet, start, v4[6], (v4[0] << 4) | (v4[1] >> 4)),
             _ => None,
         }
     }
 
-    fn parse_v6(packet: &(impl Packet + ?Sized), start: usize, protocol: u8) -> Option<Self> {
+    fn parse_v6(
+        packet: &(impl Packet + ?Sized),
+        start: usize,
+        protocol: u8,
+        tos: u8,
+    ) -> Option<Self> {
         let address = |offset| {
             let address = Ipv6Addr::from(packet.read::<16>(start.checked_add(offset)?)?);
             // It would pass for an IPv4 connection's.
@@ -186,6 +216,7 @@ impl Ip {
             source: address(8)?,
             destination: address(24)?,
             protocol,
+            tos,
             payload: start.checked_add(IPV6_HEADER)?,
             piece: Piece::Whole,
         };
@@ -198,6 +229,10 @@ impl Ip {
                 return Some(ip);
             }
             let [next, mut units, high, low] = packet.read(ip.payload)?;
+            // With segments left, the destination is not the final one.
+            if ip.protocol == ROUTING && low != 0 {
+                return None;
+            }
             if ip.protocol == FRAGMENT {
                 units = 0;
                 ip.piece = match u16::from_be_bytes([high, low]) >> 3 {
@@ -223,6 +258,28 @@ impl Ip {
             peer: SocketAddr::new(self.source, u16::from_be_bytes([s0, s1])),
         };
         Some((tuple, u32::from_be_bytes(sequence)))
+    }
+
+    #[inline]
+    fn segment(&self, packet: &(impl Packet + ?Sized)) -> Option<Segment> {
+        let (tuple, _) = self.tcp(packet)?;
+        // Whichever stack gets a segment that is cut short drops it.
+        let [flags] = packet
+            .read(self.payload.checked_add(TCP_FLAGS)?)
+            .unwrap_or_default();
+        Some(Segment {
+            tuple,
+            tos: self.tos,
+            opens: flags & (SYN | ACK | RST) == SYN,
+            resets: flags & RST != 0,
+            is_fragment: self.piece != Piece::Whole,
+            has_options: self.payload
+                != if self.source.is_ipv4() {
+                    IPV4_HEADER
+                } else {
+                    IPV6_HEADER
+                },
+        })
     }
 
     fn icmp(&self, packet: &(impl Packet + ?Sized)) -> Option<Icmp> {
@@ -278,11 +335,11 @@ fn redirected_header(packet: &(impl Packet + ?Sized), start: usize) -> Option<us
     None
 }
 
-/// Returns the receiver's tuple of a TCP segment that is not a fragment.
+/// Reads a TCP segment that is not a fragment.
 #[inline]
-pub(crate) fn segment(packet: &(impl Packet + ?Sized)) -> Option<Tuple> {
+pub(crate) fn segment(packet: &(impl Packet + ?Sized)) -> Option<Segment> {
     let ip = Ip::parse(packet, 0).filter(|ip| ip.piece == Piece::Whole)?;
-    ip.tcp(packet).map(|(tuple, _)| tuple)
+    ip.segment(packet)
 }
 
 /// Reads a packet at local input, where IPv4 is reassembled already and IPv6 is not yet.
@@ -292,7 +349,7 @@ pub(crate) fn arrival(packet: &(impl Packet + ?Sized)) -> Option<Arrival> {
     match (ip.protocol, ip.piece) {
         (_, Piece::First | Piece::Later) if ip.source.is_ipv4() => None,
         (TCP, Piece::Later) => Some(Arrival::LaterFragment(ip.destination)),
-        (TCP, _) => ip.tcp(packet).map(|(tuple, _)| Arrival::Segment(tuple)),
+        (TCP, _) => ip.segment(packet).map(Arrival::Segment),
         // Each read of a reassembled packet walks its fragments, so a long checksum is quadratic.
         (ICMP | ICMP6, Piece::Whole) if packet.size() <= MAX_ICMP => {
             ip.icmp(packet).map(Arrival::Icmp)

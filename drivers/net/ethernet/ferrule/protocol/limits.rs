@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The bounds on one adapter.
+//! The bounds on one adapter, or on the engine that a namespace's adapters share.
 
 /// Connections, pending ones included.
 pub(crate) const MAX_CONNECTIONS: usize = 65536;
@@ -15,10 +15,10 @@ pub(crate) const MIN_BACKLOG: u32 = 256;
 /// Further SYNs get cookies, which cost no memory.
 pub(crate) const MAX_BACKLOG: u32 = 1024;
 
-/// Tuples in TIME-WAIT.
-pub(crate) const MAX_TIME_WAIT: usize = 4096;
+/// Tuples in TIME-WAIT, in an engine.
+pub(crate) const MAX_TIME_WAIT: u16 = 4096;
 
-/// How long a tuple in TIME-WAIT keeps its port: TCP's 60 s, and its timer's slack.
+/// How long a tuple in TIME-WAIT stays the engine's: TCP's 60 s, and its timer's slack.
 pub(crate) const TIME_WAIT_MS: u64 = 64_000;
 
 /// How long a graceful close may take before it becomes an abort.
@@ -29,3 +29,6 @@ pub(crate) const MEMORY_RETRY_MS: i64 = 10;
 
 /// How many of the host's free ports a connect tries.
 pub(crate) const AUTO_PORT_TRIES: usize = 8;
+
+/// How long a change to the host's sysctls may take to reach a busy engine.
+pub(crate) const SYSCTL_AGE_MS: u64 = 100;

@@ -4,8 +4,11 @@
 
 #![forbid(unsafe_code)]
 
+pub(crate) mod claim;
 pub(crate) mod cpl;
 pub(crate) mod headers;
 pub(crate) mod lifecycle;
 pub(crate) mod limits;
 pub(crate) mod rtnetlink;
+pub(crate) mod sysctls;
+pub(crate) mod way;

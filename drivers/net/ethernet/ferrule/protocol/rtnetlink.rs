@@ -2,20 +2,29 @@
 
 //! The requests that set up routing in an engine's namespace.
 //!
-//! There, every packet that arrives is local and every packet that is sent leaves by the one
-//! device. The kernel exports no function for this, so it is asked as `ip` would ask.
+//! There, every packet that arrives is local and every packet that is sent leaves by its
+//! socket's device. The kernel exports no function for this, so it is asked as `ip` would ask.
+
+use core::net::Ipv6Addr;
 
 const RTM_NEWLINK: u16 = 16;
 const RTM_NEWROUTE: u16 = 24;
+const RTM_NEWNEIGH: u16 = 28;
 const RTM_NEWRULE: u16 = 32;
 const RTM_DELRULE: u16 = 33;
-const NLMSG_ERROR: u16 = 2;
 const REQUEST_AND_ACK: u16 = 0x5;
+const REPLACE: u16 = 0x100;
 const CREATE: u16 = 0x400;
 
 const IFF_UP: u32 = 1;
 const RTA_OIF: u16 = 4;
 const RTA_GATEWAY: u16 = 5;
+const RTA_PRIORITY: u16 = 6;
+const RTA_METRICS: u16 = 8;
+const RTAX_ADVMSS: u16 = 8;
+const NDA_DST: u16 = 1;
+const NUD_PERMANENT: u16 = 0x80;
+const RULE_INVERT: u32 = 2;
 const FRA_IIFNAME: u16 = 3;
 const FRA_PRIORITY: u16 = 6;
 const TO_TABLE: u8 = 1;
@@ -27,11 +36,13 @@ const SCOPE_HOST: u8 = 254;
 const TYPE_UNICAST: u8 = 1;
 const TYPE_LOCAL: u8 = 2;
 
-const HEADER: usize = 16;
-const CAPACITY: usize = 64;
+const CAPACITY: usize = 96;
 
-/// The size of an acknowledgement, as far as it is read.
-pub(crate) const ACK_SIZE: usize = HEADER + 4;
+/// IPv6's next hop. Without one, each peer would take a slot in the host's neighbour table.
+const GATEWAY: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1);
+
+/// The MSS by which TCP sizes a new connection's buffers. The SYN gets that of the host's route.
+const NOMINAL_MSS: u32 = 1460;
 
 /// An address family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,12 +88,14 @@ impl Request {
             .put(&[family as u8, 0, 0, 0, table, PROTOCOL_STATIC, scope, kind])
             .put(&[0; 4])
             .attribute(RTA_OIF, &ifindex.to_ne_bytes())
+            // Routes with one priority would replace each other, or share the traffic.
+            .attribute(RTA_PRIORITY, &ifindex.to_ne_bytes())
     }
 
-    fn local_rule(kind: u16, flags: u16, family: Family, priority: u32) -> Self {
+    fn local_rule(kind: u16, flags: u16, family: Family, priority: u32, rule_flags: u32) -> Self {
         Self::new(kind, flags)
             .put(&[family as u8, 0, 0, 0, TABLE_LOCAL, 0, 0, TO_TABLE])
-            .put(&[0; 4])
+            .put(&rule_flags.to_ne_bytes())
             .attribute(FRA_PRIORITY, &priority.to_ne_bytes())
     }
 
@@ -95,34 +108,42 @@ impl Request {
             .put(&IFF_UP.to_ne_bytes())
     }
 
-    /// Routes one family through a device, whose `name` ends with a NUL.
+    /// Keeps a family's local table for the packets that arrive.
+    pub(crate) fn rules(family: Family) -> [Self; 2] {
+        [
+            Self::local_rule(RTM_DELRULE, 0, family, 0, 0),
+            Self::local_rule(RTM_NEWRULE, CREATE, family, 1, RULE_INVERT)
+                .attribute(FRA_IIFNAME, b"lo\0"),
+        ]
+    }
+
+    /// Routes one family through a device.
     ///
     /// The local default goes in the local table itself, since IPv4 sends a reset only from an
-    /// address that it finds there. That table is then kept for input.
-    pub(crate) fn routing(family: Family, ifindex: i32, name: &[u8]) -> [Self; 4] {
-        let mut out =
-            Self::default_route(family, TABLE_MAIN, SCOPE_UNIVERSE, TYPE_UNICAST, ifindex);
-        if family == Family::V6 {
-            // Without a gateway, each peer would take a slot in the host's neighbour table.
-            let gateway = core::net::Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1);
-            out = out.attribute(RTA_GATEWAY, &gateway.octets());
+    /// address that it finds there. The one neighbour is permanent: the table is the whole
+    /// machine's, and an entry that it evicted while full could not come back.
+    pub(crate) fn routes(family: Family, ifindex: i32) -> [Self; 3] {
+        let ([a, b], [c, d]) = (8u16.to_ne_bytes(), RTAX_ADVMSS.to_ne_bytes());
+        let metrics = [[a, b, c, d], NOMINAL_MSS.to_ne_bytes()];
+        let out = Self::default_route(family, TABLE_MAIN, SCOPE_UNIVERSE, TYPE_UNICAST, ifindex)
+            .attribute(RTA_METRICS, metrics.as_flattened());
+        let neighbour = Self::new(RTM_NEWNEIGH, CREATE | REPLACE)
+            .put(&[family as u8])
+            .put(&ifindex.to_ne_bytes())
+            .put(&NUD_PERMANENT.to_ne_bytes());
+        let local = Self::default_route(family, TABLE_LOCAL, SCOPE_HOST, TYPE_LOCAL, ifindex);
+        match family {
+            Family::V4 => [out, neighbour.attribute(NDA_DST, &[0; 4]), local],
+            Family::V6 => [
+                out.attribute(RTA_GATEWAY, &GATEWAY.octets()),
+                neighbour.attribute(NDA_DST, &GATEWAY.octets()),
+                local,
+            ],
         }
-        [
-            out,
-            Self::local_rule(RTM_DELRULE, 0, family, 0),
-            Self::local_rule(RTM_NEWRULE, CREATE, family, 1).attribute(FRA_IIFNAME, name),
-            Self::default_route(family, TABLE_LOCAL, SCOPE_HOST, TYPE_LOCAL, ifindex),
-        ]
     }
 
     /// Returns the message.
     pub(crate) fn as_bytes(&self) -> &[u8] {
         self.bytes.get(..self.length).unwrap_or_default()
     }
-}
-
-/// Returns the status in an acknowledgement: zero, or a negative error number.
-pub(crate) fn status(ack: &[u8; ACK_SIZE]) -> Option<i32> {
-    let [_, _, _, _, k0, k1, .., a, b, c, d] = *ack;
-    (u16::from_ne_bytes([k0, k1]) == NLMSG_ERROR).then_some(i32::from_ne_bytes([a, b, c, d]))
 }

@@ -7,17 +7,18 @@ use crate::protocol::headers::{arrival, segment, Arrival};
 /// Reads a packet as the ingress hook and the backstop do.
 pub fn demux(input: &[u8]) {
     let (at_ingress, at_input) = (segment(input), arrival(input));
-    if let Some(tuple) = at_ingress {
+    if let Some(found) = at_ingress {
         assert_eq!(
             at_input,
-            Some(Arrival::Segment(tuple)),
+            Some(Arrival::Segment(found)),
             "the hooks disagree"
         );
         let padded = [input, &[0xff; 16]].concat();
-        assert_eq!(segment(&padded[..]), at_ingress, "padding matters");
+        let tuple = segment(&padded[..]).map(|it| it.tuple);
+        assert_eq!(tuple, Some(found.tuple), "padding matters");
     }
     let tuple = match at_input {
-        Some(Arrival::Segment(tuple)) => tuple,
+        Some(Arrival::Segment(found)) => found.tuple,
         Some(Arrival::Icmp(icmp)) => icmp.tuple,
         Some(Arrival::LaterFragment(to)) => return assert!(to.is_ipv6()),
         None => return,

@@ -3,7 +3,7 @@
 //! Packets that are built here, with no code of the parser's.
 
 use crate::fuzz;
-use crate::protocol::headers::{arrival, segment, Arrival, Complaint, Icmp, Tuple};
+use crate::protocol::headers::{arrival, segment, Arrival, Complaint, Icmp, Segment, Tuple};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -84,6 +84,18 @@ fn tcp(to: &Tuple) -> Vec<u8> {
     [&ports[..], &SEQUENCE.to_be_bytes(), &[0x55; 13]].concat()
 }
 
+/// What the demux should make of `tcp()`, whose flags have RST and ACK.
+fn seen(tuple: Tuple, is_fragment: bool, has_options: bool) -> Segment {
+    Segment {
+        tuple,
+        tos: 0,
+        opens: false,
+        resets: true,
+        is_fragment,
+        has_options,
+    }
+}
+
 fn icmp(to: &Tuple, complaint: Complaint) -> Vec<u8> {
     let v4 = to.local.is_ipv4();
     let mut body = match (complaint, v4) {
@@ -125,7 +137,7 @@ fn complaints() -> impl Strategy<Value = Complaint> {
 fn segments_are_found_behind_options() {
     check((tuples(), 0..=8u8), |(tuple, extras)| {
         let packet = ip(&tuple, 6, extras, None, &tcp(&tuple));
-        assert_eq!(segment(&packet[..]), Some(tuple));
+        assert_eq!(segment(&packet[..]), Some(seen(tuple, false, extras != 0)));
         assert_eq!(
             segment(&ip(&tuple, 17, extras, None, &tcp(&tuple))[..]),
             None
@@ -142,7 +154,7 @@ fn a_fragments_payload_is_never_read_as_ports() {
                 .map(|fragment| ip(&tuple, 6, extras, Some(fragment), &tcp(&tuple)));
             assert_eq!([segment(&first[..]), segment(&later[..])], [None; 2]);
             let expected = [
-                Arrival::Segment(tuple),
+                Arrival::Segment(seen(tuple, true, true)),
                 Arrival::LaterFragment(tuple.local.ip()),
             ];
             let v6 = tuple.local.is_ipv6();
@@ -197,7 +209,7 @@ fn keys_differ_where_tuples_do() {
         let mut packet = ip(&tuple, 6, 0, None, &tcp(&tuple));
         let fields = if tuple.local.is_ipv4() { 12..24 } else { 8..44 };
         *byte.get_mut(&mut packet[fields]) ^= 1u8 << bit;
-        assert_ne!(segment(&packet[..]).unwrap().key(), tuple.key());
+        assert_ne!(segment(&packet[..]).unwrap().tuple.key(), tuple.key());
     });
 }
 
@@ -218,4 +230,39 @@ fn damaged_packets_break_no_invariant() {
             }
         },
     );
+}
+
+#[test]
+fn only_a_bare_syn_opens_and_the_tos_is_read_in_both_families() {
+    check(
+        (tuples(), any::<u8>(), any::<u8>()),
+        |(tuple, flags, tos)| {
+            let mut body = tcp(&tuple);
+            body[13] = flags;
+            let mut packet = ip(&tuple, 6, 0, None, &body);
+            match tuple.local.is_ipv4() {
+                true => packet[1] = tos,
+                false => (packet[0], packet[1]) = (0x60 | (tos >> 4), tos << 4),
+            }
+            let found = segment(&packet[..]).unwrap();
+            let [syn, rst, ack] = [1, 2, 4].map(|bit| (flags >> bit) & 1 == 1);
+            assert_eq!(
+                (found.opens, found.resets, found.tos),
+                (syn && !rst && !ack, rst, tos)
+            );
+        },
+    );
+}
+
+#[test]
+fn unfinished_routing_header_is_left_to_the_host() {
+    let [local, peer] = ["[fd00::1]:1", "[fd00::2]:2"].map(|a| a.parse().unwrap());
+    let tuple = Tuple { local, peer };
+    for (segments_left, is_read) in [(0, true), (1, false)] {
+        let body = [&[6, 0, 4, segments_left, 0, 0, 0, 0], &tcp(&tuple)[..]].concat();
+        assert_eq!(
+            arrival(&ip(&tuple, 43, 0, None, &body)[..]).is_some(),
+            is_read
+        );
+    }
 }

@@ -28,6 +28,8 @@ fn hop(mac: u8) -> NextHop {
         src_mac: [0xa; 6],
         mtu: 1500,
         hop_limit: 64,
+        ifindex: 2,
+        gateway: None,
     }
 }
 

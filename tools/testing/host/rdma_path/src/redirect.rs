@@ -7,7 +7,6 @@ use crate::{
     },
     protocol::{
         icmp::{
-            quote,
             Redirect, //
         },
         Ends, //
@@ -32,6 +31,24 @@ fn edited(mut packet: Vec<u8>, offset: usize, value: u8) -> Vec<u8> {
     packet[offset] = value;
     mend_checksum(&mut packet).unwrap();
     packet
+}
+
+/// An IP header with only its version and addresses.
+fn quote(ends: &Ends) -> [u8; 40] {
+    let mut header = [0; 40];
+    match ends {
+        Ends::V4(source, destination) => {
+            header[0] = 0x45;
+            header[12..16].copy_from_slice(source);
+            header[16..20].copy_from_slice(destination);
+        }
+        Ends::V6(source, destination) => {
+            header[0] = 0x60;
+            header[8..24].copy_from_slice(source);
+            header[24..].copy_from_slice(destination);
+        }
+    }
+    header
 }
 
 fn redirect_v4() -> Vec<u8> {

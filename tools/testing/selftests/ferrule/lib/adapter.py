@@ -13,7 +13,9 @@ from .kernel import DEBUGFS
 from .ktap import defer, equal
 
 SYN, RST, ACK = 0x02, 0x04, 0x10
+ETH_P_ALL = 3
 ETHERTYPES = {4: 0x0800, 6: 0x86DD}
+_tables = itertools.count()
 _source_ports = itertools.count(1024)
 
 
@@ -22,6 +24,24 @@ def table(node, name):
     head, *rows = (DEBUGFS / "ferrule" / node.device / name).read_text().splitlines()
     columns = head.split()
     return [dict(zip(columns, row.split(None, len(columns) - 1), strict=True)) for row in rows]
+
+
+def ways(node):
+    """Returns the ways in and out of the newest connection."""
+    row = table(node, "connections")[-1]
+    return row["in"], row["out"]
+
+
+def add_rules(host, *chains, family="inet"):
+    """Adds an nftables table until the scope ends, and returns its name.
+
+    A chain is its type, hook and priority, then its rules.
+    """
+    name = f"test{next(_tables)}"
+    body = [f"chain c{number} {{ type {chain}; }}" for number, chain in enumerate(chains)]
+    host.tool("nft -f /dev/stdin", [f"table {family} {name} {{", *body, "}"])
+    defer(host.tool, f"nft destroy table {family} {name}")
+    return name
 
 
 def host_segments(node):
@@ -48,6 +68,23 @@ def refused(number=errno.EADDRINUSE):
         raise AssertionError(f"no {errno.errorcode[number]}")
 
 
+def sniffer(host, netdev, ethertype=ETH_P_ALL):
+    """Returns a packet socket that sees a device's packets from their IP header on."""
+    made = host_socket(host, socket.AF_PACKET, socket.SOCK_DGRAM, 0)
+    made.bind((netdev, ethertype))
+    return made
+
+
+def sniffed(made):
+    """Yields the packets that a sniffer has, each with whether it was outgoing."""
+    made.setblocking(False)
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            packet, (_, ethertype, kind, *_) = made.recvfrom(1 << 16)
+            if ethertype in ETHERTYPES.values():
+                yield packet, kind == socket.PACKET_OUTGOING
+
+
 def host_socket(host, *kind):
     with host.entered():
         made = socket.socket(*kind)
@@ -69,10 +106,20 @@ def tcp_flow(client, listener, address):
     """Connects from a host to a TCP listener, and returns both sockets."""
     near = host_socket(client)
     near.connect((address, listener.getsockname()[1]))
-    far = listener.accept()[0]
-    defer(far.close)
-    far.settimeout(TIMEOUT)
-    return near, far
+    return near, accept(listener)
+
+
+def accept(listener):
+    made = listener.accept()[0]
+    defer(made.close)
+    made.settimeout(TIMEOUT)
+    return made
+
+
+def reset(end):
+    """Ends a TCP connection, so that no delayed acknowledgement falls into a later case."""
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    end.close()
 
 
 def check_flows(near, far):
@@ -121,6 +168,12 @@ class Wire:
         head = struct.pack("!HHIIBBH", next(_source_ports), port, 1, 0, 10 << 4, SYN, 1000)
         tail = bytes(2) + b"\x01" * 20
         return head + checksum(self._pseudo_header(socket.IPPROTO_TCP, 40) + head + tail) + tail
+
+    def ack(self, syn, syn_ack):
+        """Returns the segment that completes a handshake."""
+        following = (int.from_bytes(syn_ack[4:8]) + 1) % 2**32
+        head = syn[:4] + struct.pack("!IIBBH", 2, following, 5 << 4, ACK, 1000)
+        return head + checksum(self._pseudo_header(socket.IPPROTO_TCP, 20) + head) + bytes(2)
 
     def fragments(self, segment, split=24):
         """Returns a segment as two IP fragments."""

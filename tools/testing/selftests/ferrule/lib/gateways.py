@@ -155,9 +155,11 @@ class Site:
         return station
 
     def add_host(self, label, lan, number, rdma=True):
-        host = self._namespace(label)
-        tap, mac = self._plug(host, "eth0", lan)
-        station = self._station(host, "eth0", lan, number, mac, (tap,))
+        return self.add_port(self._namespace(label), "eth0", lan, number, rdma)
+
+    def add_port(self, host, netdev, lan, number, rdma=True):
+        tap, mac = self._plug(host, netdev, lan)
+        station = self._station(host, netdev, lan, number, mac, (tap,))
         return station.attach(self.kind if rdma else None)
 
     def _add_bonded(self):

@@ -75,17 +75,33 @@ def borrow_app(node):
     return app
 
 
-def connect_apps(client, server, address, client_qp=None, server_qp=None, **parameters):
-    """Connects two Apps, and returns their QPs. The dicts hold options for App.qp()."""
-    port = free_port()
-    server.listen(address, port)
-    near = client.qp(client.resolve(address, port), **client_qp or {})
+def connect_apps(
+    client, server, address, client_qp=None, server_qp=None, port=None, source=None, **parameters
+):
+    """Connects two Apps, and returns their QPs. The dicts hold options for App.qp().
+
+    The server starts to listen, unless a port is given.
+    """
+    if not port:
+        server.listen(address, port := free_port())
+    near = client.qp(client.resolve(address, port, source), **client_qp or {})
     near.connect(**parameters)
     far = server.qp(server.expect(Cm.CONNECT_REQUEST).id, **server_qp or {})
     far.accept(**parameters)
     far.expect(Cm.ESTABLISHED)
     near.expect(Cm.ESTABLISHED)
     return near, far
+
+
+def check_sends(near, far, size=6000):
+    """Sends a message each way between two QPs, and compares the data."""
+    for sender, receiver in (near, far), (far, near):
+        source, target = sender.app.region(pattern(size)), receiver.app.region(size)
+        receiver.post_recv(target.sge())
+        sender.post(Wr.SEND, source.sge())
+        receiver.recv_cq.next()
+        sender.send_cq.next()
+        equal(target.read(), source.read(), "data")
 
 
 @dataclass

@@ -67,6 +67,22 @@ def veth_pair(client_kind, server_kind, mtu=1500):
     return client.attach(client_kind), server.attach(server_kind)
 
 
+def second_link(left, right):
+    """Joins two Nodes' namespaces again, as 10.1.0.x and fd01::x. Returns the new Nodes."""
+    left.host.ip(f"link add eth1 type veth peer eth1 netns {right.host.name}")
+    nodes = [
+        Node(node.host, "eth1", f"10.1.0.{number}", f"fd01::{number}")
+        for number, node in enumerate((left, right), 1)
+    ]
+    for node in nodes:
+        node.host.ip(
+            f"address add {node.ip4}/24 dev eth1",
+            f"address add {node.ip6}/64 dev eth1 nodad",
+            "link set eth1 up",
+        )
+    return nodes
+
+
 def guest_pair(main_kind, peer_kind, mtu=1500):
     """Returns Nodes in this guest and in the second one, joined by virtio-net."""
     for host in MAIN, PEER:

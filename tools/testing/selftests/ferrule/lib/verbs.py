@@ -336,13 +336,17 @@ class App:
     def destroy_id(self, id: int) -> None:
         self.destroy("destroy_id", id)
 
-    def listen(self, address: str, port: int, backlog: int = 64) -> int:
+    def listen(self, address: str, port: int, backlog: int = 64, tos: int = 0) -> int:
         id = self.new_id()
+        if tos:
+            self.call("set_tos", id, tos)
         self.call("listen", id, address, port, backlog)
         return id
 
-    def resolve(self, address: str, port: int) -> int:
+    def resolve(self, address: str, port: int, source: tuple[str, int] | None = None) -> int:
         id = self.new_id()
+        if source:
+            self.call("bind", id, *source)
         self.call("resolve_addr", id, address, port)
         self.expect(Cm.ADDR_RESOLVED, id)
         self.call("resolve_route", id)

@@ -393,6 +393,21 @@ static int do_listen(void)
 	return cm_status(rdma_bind_addr(id, address()) ?: rdma_listen(id, number()));
 }
 
+static int do_bind(void)
+{
+	struct rdma_cm_id *id = object();
+
+	return cm_status(rdma_bind_addr(id, address()));
+}
+
+static int do_set_tos(void)
+{
+	struct rdma_cm_id *id = object();
+	uint8_t tos = number();
+
+	return cm_status(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, 1));
+}
+
 static int do_resolve_addr(void)
 {
 	struct rdma_cm_id *id = object();
@@ -478,7 +493,8 @@ static const struct {
 	COMMAND(post_send), COMMAND(post_recv), COMMAND(poke), COMMAND(doorbell),
 	COMMAND(create_id), COMMAND(destroy_id), COMMAND(listen),
 	COMMAND(resolve_addr), COMMAND(resolve_route), COMMAND(connect), COMMAND(accept),
-	COMMAND(reject), COMMAND(disconnect), COMMAND(cm_event),
+	COMMAND(reject), COMMAND(disconnect), COMMAND(cm_event), COMMAND(bind),
+	COMMAND(set_tos),
 	{}
 };
 

@@ -4,6 +4,8 @@
 
 use crate::abstractions::bindings;
 use core::net::{
+    Ipv4Addr,
+    Ipv6Addr,
     SocketAddr,
     SocketAddrV6, //
 };
@@ -30,6 +32,16 @@ impl fmt::Debug for MacAddr {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, out)
     }
+}
+
+pub(super) fn in_addr(address: Ipv4Addr) -> u32 {
+    address.to_bits().to_be()
+}
+
+pub(super) fn in6_addr(address: Ipv6Addr) -> bindings::in6_addr {
+    let mut raw = bindings::in6_addr::default();
+    raw.in6_u.u6_addr8 = address.octets();
+    raw
 }
 
 #[derive(FromBytes, IntoBytes)]

@@ -5,11 +5,20 @@
 //! C header: [`include/linux/netdevice.h`](srctree/include/linux/netdevice.h)
 
 use super::{
+    address::{
+        in6_addr,
+        in_addr, //
+    },
+    has_ipv6,
     MacAddr,
     Net, //
 };
 use crate::abstractions::bindings;
-use core::ptr::NonNull;
+use core::{
+    iter,
+    net::IpAddr,
+    ptr::NonNull, //
+};
 use kernel::{
     fmt,
     prelude::*,
@@ -95,9 +104,122 @@ impl NetDevice {
         unsafe { (&raw const (*self.as_raw()).type_).read_volatile() }.into()
     }
 
+    /// Returns whether it is an Ethernet device.
+    #[inline]
+    pub fn is_ethernet(&self) -> bool {
+        self.link_type() == bindings::ARPHRD_ETHER
+    }
+
+    /// Returns whether it is its namespace's loopback device.
+    pub fn is_loopback(&self) -> bool {
+        self.link_type() == bindings::ARPHRD_LOOPBACK
+    }
+
+    /// Returns whether it is an IPoIB device.
+    pub fn is_infiniband(&self) -> bool {
+        self.link_type() == bindings::ARPHRD_INFINIBAND
+    }
+
+    /// Returns whether it is in a bond or a team.
+    ///
+    /// It asks the master, because a bond flags its slave only after it has announced the link.
+    pub fn is_bond_slave(&self) -> bool {
+        let rcu = rcu::read_lock();
+        let mut uppers = self.uppers(&rcu);
+        // SAFETY: RCU keeps the upper device valid.
+        uppers.any(|upper| unsafe { bindings::netif_is_lag_master(upper.as_raw()) })
+    }
+
+    /// Returns whether it is in a bridge or an Open vSwitch.
+    pub fn is_bridge_port(&self) -> bool {
+        // SAFETY: The borrow keeps the device valid.
+        unsafe { bindings::netif_is_any_bridge_port(self.as_raw()) }
+    }
+
+    /// Returns whether an upper device, such as a macvlan, looks at its frames before IP does.
+    #[inline]
+    pub fn has_rx_handler(&self) -> bool {
+        // SAFETY: The borrow keeps the device valid.
+        unsafe { bindings::netif_has_rx_handler(self.as_raw()) }
+    }
+
+    /// Returns whether a netfilter hook looks at the frames that it sends.
+    #[inline]
+    pub fn has_egress_hooks(&self) -> bool {
+        // SAFETY: The borrow keeps the device valid.
+        unsafe { bindings::nf_has_egress_hooks(self.as_raw()) }
+    }
+
+    /// Returns the id of a VLAN device.
+    pub fn vlan_id(&self) -> Option<u16> {
+        // SAFETY: The borrow keeps the device valid.
+        let is_vlan = unsafe { bindings::is_vlan_dev(self.as_raw()) };
+        // SAFETY: It is a VLAN device.
+        is_vlan.then(|| unsafe { bindings::vlan_dev_vlan_id(self.as_raw()) })
+    }
+
+    /// Returns the index of its VRF, which may be itself, or zero.
+    #[inline]
+    pub fn vrf_index(&self, _rcu: &rcu::Guard) -> i32 {
+        // SAFETY: The borrow keeps the device valid, and RCU is held.
+        unsafe { bindings::l3mdev_master_ifindex_rcu(self.as_raw()) }
+    }
+
+    /// Yields the devices that are stacked directly on it.
+    pub fn uppers<'a>(&'a self, _rcu: &'a rcu::Guard) -> impl Iterator<Item = &'a Self> {
+        // SAFETY: The borrow keeps the device valid.
+        let mut position = unsafe { &raw mut (*self.as_raw()).adj_list.upper };
+        iter::from_fn(move || {
+            // SAFETY: `position` is in the device's list, and RCU has been held since the start.
+            let upper =
+                unsafe { bindings::netdev_upper_get_next_dev_rcu(self.as_raw(), &mut position) };
+            // SAFETY: RCU keeps a listed device valid.
+            (!upper.is_null()).then(|| unsafe { Self::from_raw(upper) })
+        })
+    }
+
+    /// Yields the devices that it is stacked directly on: a VLAN's parent, or a VRF's members.
+    pub fn lowers<'a>(&'a self, _rcu: &'a rcu::Guard) -> impl Iterator<Item = &'a Self> {
+        // SAFETY: The borrow keeps the device valid.
+        let mut position = unsafe { &raw mut (*self.as_raw()).adj_list.lower };
+        iter::from_fn(move || {
+            // SAFETY: `position` is in the device's list, and RCU has been held since the start.
+            let lower =
+                unsafe { bindings::netdev_next_lower_dev_rcu(self.as_raw(), &mut position) };
+            // SAFETY: RCU keeps a listed device valid.
+            (!lower.is_null()).then(|| unsafe { Self::from_raw(lower) })
+        })
+    }
+
+    /// Returns whether an address is assigned to it and ready for use.
+    pub fn has_address(&self, address: IpAddr, rcu: &rcu::Guard) -> bool {
+        match address {
+            IpAddr::V4(address) => {
+                // SAFETY: The borrow keeps the device valid, and RCU is held.
+                let mut entry = unsafe { bindings::in_dev_first_ifa_rcu(self.as_raw()) };
+                // SAFETY: RCU keeps the entry valid, and its address never changes.
+                while !entry.is_null() && unsafe { (*entry).ifa_local } != in_addr(address) {
+                    // SAFETY: As above.
+                    entry = unsafe { bindings::in_dev_next_ifa_rcu(entry) };
+                }
+                !entry.is_null()
+            }
+            IpAddr::V6(address) => {
+                let Some(net) = self.net(rcu).try_hold().filter(|_| has_ipv6()) else {
+                    return false;
+                };
+                // SAFETY: All three pointers are valid during the call. The namespace is alive and
+                // IPv6 was not turned off at boot, so it has a table of addresses.
+                unsafe {
+                    bindings::ipv6_chk_addr(net.as_raw(), &in6_addr(address), self.as_raw(), 1) != 0
+                }
+            }
+        }
+    }
+
     /// Returns the address of an Ethernet device.
     pub fn mac(&self) -> Option<MacAddr> {
-        if self.link_type() != bindings::ARPHRD_ETHER {
+        if !self.is_ethernet() {
             return None;
         }
         // SAFETY: The device is valid, and `dev_addr` points to `MAX_ADDR_LEN` bytes of its own.

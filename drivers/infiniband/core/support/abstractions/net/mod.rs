@@ -1,13 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Network namespaces, devices and addresses.
+//! The networking stack: namespaces, devices, routes, packets and sockets.
 //!
 //! IP addresses are those of [`core::net`]. Print them with `{:?}`.
 
 mod address;
 mod device;
+mod icmp;
+mod ip_device;
 mod namespace;
+mod neighbour;
+pub mod netfilter;
 pub mod notifier;
+mod owner;
+mod route;
+mod rtnl;
+mod skb;
+mod socket;
+pub mod tcp;
 
 pub use address::{
     read_sockaddr,
@@ -15,8 +25,35 @@ pub use address::{
     MacAddr, //
 };
 pub use device::NetDevice;
+pub use icmp::apply_redirect;
+pub use ip_device::{
+    IpDevice,
+    Transmit, //
+};
 pub use namespace::{
     has_ipv6,
     Net,
     NetRef, //
+};
+pub use neighbour::Neighbour;
+pub use owner::Owner;
+pub use route::{
+    Dst,
+    Flow,
+    Route,
+    TcpMetrics, //
+};
+pub use rtnl::{
+    lock_rtnl,
+    Rtnl,
+    RtnlGuard, //
+};
+pub use skb::{
+    Sent,
+    Skb, //
+};
+pub use socket::{
+    Acceptor,
+    ListeningSocket,
+    Socket, //
 };

@@ -4,9 +4,27 @@
 //!
 //! C header: [`include/net/net_namespace.h`](srctree/include/net/net_namespace.h)
 
-use crate::abstractions::bindings;
-use core::ptr::NonNull;
-use kernel::types::Opaque;
+use super::{
+    address::{
+        in6_addr,
+        in_addr, //
+    },
+    NetDevice, //
+};
+use crate::bindings;
+use core::{
+    net::IpAddr,
+    ptr::{
+        self,
+        NonNull, //
+    },
+};
+use kernel::{
+    error::from_err_ptr,
+    prelude::*,
+    sync::rcu,
+    types::Opaque, //
+};
 
 /// Returns whether namespaces have IPv6's tables. With `ipv6.disable=1` they are null.
 pub fn has_ipv6() -> bool {
@@ -54,6 +72,61 @@ impl Net {
         unsafe { (*self.as_raw()).net_cookie }
     }
 
+    /// Finds a device by its index.
+    #[inline]
+    pub fn device<'a>(&self, ifindex: i32, _rcu: &'a rcu::Guard) -> Option<&'a NetDevice> {
+        // SAFETY: The borrow keeps the namespace valid, and RCU is held.
+        let device = unsafe { bindings::dev_get_by_index_rcu(self.as_raw(), ifindex) };
+        // SAFETY: RCU keeps a listed device valid.
+        (!device.is_null()).then(|| unsafe { NetDevice::from_raw(device) })
+    }
+
+    /// Finds a device that has an address, as `rdma_cm` does.
+    pub fn device_with<'a>(&self, address: IpAddr, _rcu: &'a rcu::Guard) -> Option<&'a NetDevice> {
+        let net = self.try_hold()?;
+        let device = match address {
+            // SAFETY: `net` keeps the namespace's tables, and RCU is held.
+            IpAddr::V4(v4) => unsafe { bindings::__ip_dev_find(net.as_raw(), in_addr(v4), false) },
+            IpAddr::V6(_) if !has_ipv6() => return None,
+            // SAFETY: As above, and the address outlasts the call.
+            IpAddr::V6(v6) => unsafe {
+                bindings::ipv6_dev_find(net.as_raw(), &in6_addr(v6), ptr::null_mut())
+            },
+        };
+        // SAFETY: RCU keeps a listed device valid.
+        (!device.is_null()).then(|| unsafe { NetDevice::from_raw(device) })
+    }
+
+    /// Returns whether it has ever had routing rules besides the usual ones.
+    #[inline]
+    pub fn has_custom_rules(&self, ipv6: bool) -> bool {
+        // SAFETY: The borrow keeps the namespace valid.
+        unsafe { bindings::net_has_custom_rules(self.as_raw(), ipv6) }
+    }
+
+    /// Returns whether an IPsec policy, or the default one, can refuse an arriving packet.
+    #[inline]
+    pub fn has_inbound_ipsec_policy(&self) -> bool {
+        // SAFETY: The borrow keeps the namespace valid, and this is an index of its policies.
+        unsafe { bindings::net_has_xfrm_policy(self.as_raw(), bindings::XFRM_IN) }
+    }
+
+    /// Returns whether an IPsec policy, or the default one, can act on a packet that is sent.
+    #[inline]
+    pub fn has_outbound_ipsec_policy(&self) -> bool {
+        // SAFETY: The borrow keeps the namespace valid, and this is an index of its policies.
+        unsafe { bindings::net_has_xfrm_policy(self.as_raw(), bindings::XFRM_OUT) }
+    }
+
+    /// Returns whether the current task may bind a port.
+    pub fn may_bind(&self, port: u16) -> bool {
+        // SAFETY: The borrow keeps the namespace valid.
+        let privileged = unsafe { bindings::inet_port_requires_bind_service(self.as_raw(), port) };
+        // SAFETY: A namespace that is alive holds its owner.
+        let is_capable = |net: NetRef| unsafe { bindings::net_bind_capable(net.as_raw()) };
+        port == 0 || !privileged || self.try_hold().is_some_and(is_capable)
+    }
+
     /// Keeps the namespace from dying, unless it has begun to.
     pub fn try_hold(&self) -> Option<NetRef> {
         // SAFETY: The namespace is valid.
@@ -75,6 +148,26 @@ unsafe impl Send for NetRef {}
 unsafe impl Sync for NetRef {}
 
 impl NetRef {
+    /// Makes a namespace for packets that another one has checked already.
+    ///
+    /// It filters no source address, reserves no port and saves no metrics. It keeps at most
+    /// `max_time_wait` connections in TIME-WAIT. This sleeps while any module adds or removes
+    /// per-namespace state.
+    pub fn new_relay(max_time_wait: u16) -> Result<Self> {
+        // SAFETY: Both namespaces are static.
+        let raw = from_err_ptr(unsafe {
+            bindings::copy_net_ns(
+                bindings::CLONE_NEWNET.into(),
+                &raw mut bindings::init_user_ns,
+                Net::initial().as_raw(),
+            )
+        })?;
+        // SAFETY: The namespace is alive. It has no socket, and no process can reach its sysctls.
+        unsafe { bindings::net_tune_for_relay(raw, max_time_wait.into()) };
+        // INVARIANT: We own the reference that the namespace was made with.
+        NonNull::new(raw).map(Self).ok_or(ENOMEM)
+    }
+
     /// Takes over a reference.
     ///
     /// # Safety
@@ -92,6 +185,15 @@ impl core::ops::Deref for NetRef {
     fn deref(&self) -> &Net {
         // SAFETY: Our reference keeps it valid.
         unsafe { Net::from_raw(self.0.as_ptr()) }
+    }
+}
+
+impl Clone for NetRef {
+    fn clone(&self) -> Self {
+        // SAFETY: By the invariant, the namespace is valid and its count is not zero.
+        unsafe { bindings::get_net(self.0.as_ptr()) };
+        // INVARIANT: That reference goes to the clone.
+        Self(self.0)
     }
 }
 

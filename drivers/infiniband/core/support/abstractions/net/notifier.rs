@@ -2,7 +2,10 @@
 
 //! Notice of changes to network devices, in every namespace.
 
-use super::NetDevice;
+use super::{
+    NetDevice,
+    Rtnl, //
+};
 use crate::abstractions::bindings;
 use kernel::{
     error::to_result,
@@ -57,7 +60,7 @@ impl Event {
 pub trait Listener: Send + Sync + 'static {
     /// Called under RTNL; may sleep. Registration replays `Register` and `Up` for each existing
     /// device, and its end replays `Down` and `Unregister`.
-    fn event(&self, device: &NetDevice, event: Event);
+    fn event(&self, device: &NetDevice, event: Event, rtnl: &Rtnl);
 }
 
 /// A registered [`Listener`]. Creating and dropping it takes RTNL.
@@ -114,8 +117,9 @@ impl<T: Listener> Registration<T> {
             let listener = unsafe { &(*block.cast::<Self>()).listener };
             // SAFETY: Each event's `info` starts with a `netdev_notifier_info`.
             let device = unsafe { (*info.cast::<bindings::netdev_notifier_info>()).dev };
-            // SAFETY: The device is valid during the call.
-            listener.event(unsafe { NetDevice::from_raw(device) }, event);
+            // SAFETY: The chain holds RTNL during the call, which also keeps the device valid.
+            let (device, rtnl) = unsafe { (NetDevice::from_raw(device), Rtnl::assume_held()) };
+            listener.event(device, event, &rtnl);
         }
         bindings::NOTIFY_DONE as c_int
     }

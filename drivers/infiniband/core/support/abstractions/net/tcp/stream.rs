@@ -7,10 +7,12 @@
 //! backlog, and sleep, in the middle of a send.
 
 use super::{
-    bindings,
     cpu::Cpu,
-    socket::Socket,
-    tcp::Tcp, //
+    Tcp, //
+};
+use crate::{
+    bindings,
+    net::Socket, //
 };
 use core::{
     cell::UnsafeCell,
@@ -33,7 +35,7 @@ use kernel::{
 /// It holds a reference to `sk`, a TCP socket that allocates atomically. `data` is used only with
 /// the socket's spinlock held and a [`Cpu`] entered, which rules out a second use further up the
 /// same stack.
-pub(crate) struct Stream<D> {
+pub struct Stream<D> {
     sk: NonNull<bindings::sock>,
     data: UnsafeCell<D>,
 }
@@ -45,7 +47,7 @@ unsafe impl<D: Send> Sync for Stream<D> {}
 
 impl<D> Stream<D> {
     /// Refers to a TCP socket. It sleeps.
-    pub(crate) fn new(socket: &Socket, data: D) -> Result<Self> {
+    pub fn new(socket: &Socket, data: D) -> Result<Self> {
         let sk = NonNull::new(socket.sk()).ok_or(EINVAL)?;
         // SAFETY: The socket is valid, and its protocol never changes.
         if !unsafe { bindings::sk_is_tcp(sk.as_ptr()) } {
@@ -71,7 +73,7 @@ impl<D> Stream<D> {
     /// Gives `None` if interrupts are off, a task owns the socket, or the caller is itself inside
     /// such work, for any socket.
     #[inline]
-    pub(crate) fn try_with<R>(&self, work: impl FnOnce(&mut Tcp, &mut D) -> R) -> Option<R> {
+    pub fn try_with<R>(&self, work: impl FnOnce(&mut Tcp, &mut D) -> R) -> Option<R> {
         let cpu = Cpu::enter(self.sk)?;
         // SAFETY: The socket is valid, and softirqs are off.
         unsafe { bindings::bh_lock_sock(self.sk.as_ptr()) };
@@ -86,7 +88,7 @@ impl<D> Stream<D> {
 
     /// Returns whether the caller is inside work on this socket.
     #[inline]
-    pub(crate) fn is_entered(&self) -> bool {
+    pub fn is_entered(&self) -> bool {
         Cpu::is_inside(self.sk)
     }
 }
@@ -99,7 +101,7 @@ impl<D> Drop for Stream<D> {
 }
 
 /// The owner of a [`Stream`]. TCP calls it with the socket locked, so it must not sleep.
-pub(crate) trait Events: Send + Sync + Sized + 'static {
+pub trait Events: Send + Sync + Sized + 'static {
     /// What the socket's lock guards.
     type Data: Send;
 
@@ -124,14 +126,14 @@ pub(crate) trait Events: Send + Sync + Sized + 'static {
 /// # Invariants
 ///
 /// While the socket's user data is not null, it is `owner`'s pointer.
-pub(crate) struct WatchedSocket<T: Events> {
+pub struct WatchedSocket<T: Events> {
     socket: Socket,
     _owner: Arc<T>,
 }
 
 impl<T: Events> WatchedSocket<T> {
     /// Starts reporting. `socket` must be the one of the owner's stream, and not a listener.
-    pub(crate) fn new(socket: Socket, owner: Arc<T>) -> Self {
+    pub fn new(socket: Socket, owner: Arc<T>) -> Self {
         let sk = socket.sk();
         // SAFETY: The socket is valid, and TCP reads a connection's callbacks only under its lock.
         // INVARIANT: `drop` clears the pointer before the owner goes.

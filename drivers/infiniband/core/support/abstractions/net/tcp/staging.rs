@@ -6,10 +6,10 @@
 //! many records cost one copy each and one trip through the stack together.
 
 use super::{
-    bindings,
     cpu::Cpu,
-    tcp::Tcp, //
+    Tcp, //
 };
+use crate::bindings;
 use core::{
     ptr,
     slice, //
@@ -17,7 +17,7 @@ use core::{
 use kernel::prelude::*;
 
 /// The most payload that TCP puts in one GSO packet.
-pub(crate) const GSO_PAYLOAD: usize = bindings::GSO_PAYLOAD;
+pub const GSO_PAYLOAD: usize = bindings::GSO_PAYLOAD;
 
 /// Enough for a record of 64 KiB even when only single pages can be had.
 const MAX_PIECES: usize = 20;
@@ -38,7 +38,7 @@ pub struct Full;
 ///
 /// Each of the first `count` pieces holds a reference to its page and lies within it. Their
 /// lengths add up to `bytes`.
-pub(crate) struct Staging {
+pub struct Staging {
     pieces: [bindings::bio_vec; MAX_PIECES],
     count: usize,
     bytes: usize,
@@ -49,7 +49,7 @@ unsafe impl Send for Staging {}
 
 impl Staging {
     /// Creates an empty one.
-    pub(crate) fn new() -> Self {
+    pub fn new() -> Self {
         Self {
             pieces: [Default::default(); MAX_PIECES],
             count: 0,
@@ -59,13 +59,13 @@ impl Staging {
 
     /// Returns the number of bytes.
     #[inline]
-    pub(crate) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.bytes
     }
 
     /// Appends what `build` writes, or nothing if it fails. Also says whether it met [`Full`].
     #[inline]
-    pub(crate) fn append<E>(
+    pub fn append<E>(
         &mut self,
         tcp: &mut Tcp,
         build: impl FnOnce(&mut Record<'_>) -> Result<(), E>,
@@ -86,14 +86,14 @@ impl Staging {
     }
 
     /// Keeps only the first `bytes` bytes.
-    pub(crate) fn truncate(&mut self, bytes: usize) {
+    pub fn truncate(&mut self, bytes: usize) {
         while let Some(excess) = self.bytes.checked_sub(bytes).filter(|excess| *excess != 0) {
             let Some(last) = self.last() else { break };
             let cut = excess.min(last.bv_len as usize);
             last.bv_len -= cut as u32;
             if last.bv_len == 0 {
                 // SAFETY: By the invariant the piece holds a reference, and it is dropped next.
-                unsafe { bindings::ferrule_put_page(last.bv_page) };
+                unsafe { bindings::frag_page_put(last.bv_page) };
                 self.count -= 1;
             }
             self.bytes -= cut;
@@ -101,7 +101,7 @@ impl Staging {
     }
 
     /// Gives TCP as much as it will take, and lets it send.
-    pub(crate) fn flush(&mut self, tcp: &mut Tcp) {
+    pub fn flush(&mut self, tcp: &mut Tcp) {
         if self.bytes == 0 || !tcp.can_send() {
             return;
         }
@@ -148,11 +148,17 @@ impl Staging {
                 break;
             }
             // SAFETY: By the invariant the piece holds a reference, and it is dropped below.
-            unsafe { bindings::ferrule_put_page(piece.bv_page) };
+            unsafe { bindings::frag_page_put(piece.bv_page) };
             done += 1;
         }
         self.pieces.copy_within(done..self.count, 0);
         self.count -= done;
+    }
+}
+
+impl Default for Staging {
+    fn default() -> Self {
+        Self::new()
     }
 }
 
@@ -203,7 +209,7 @@ impl Record<'_> {
         self.staging.bytes += count;
         frag.offset += count as u32;
         // SAFETY: The page is valid. It is not in high memory, so it has an address.
-        let page = unsafe { bindings::ferrule_page_address(frag.page) };
+        let page = unsafe { bindings::frag_page_address(frag.page) };
         // SAFETY: These bytes are in the page, and the CPU has given them to nobody else. Any
         // value that an earlier user left in them is a valid `u8`.
         Ok(unsafe { slice::from_raw_parts_mut(page.add(start as usize), count) })
@@ -218,7 +224,7 @@ impl Record<'_> {
             return Err(Full);
         }
         // SAFETY: The CPU holds a reference to its page.
-        unsafe { bindings::ferrule_get_page(frag.page) };
+        unsafe { bindings::frag_page_get(frag.page) };
         // INVARIANT: The piece gets the new reference.
         *piece = bindings::bio_vec {
             bv_page: frag.page,

@@ -1,29 +1,27 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The wrappers against the real stack: a connection inside one engine, whose wire is a mirror.
+//! The wrappers against the real stack: a connection over a private namespace's loopback device.
 
-use super::{
-    namespace::{EngineDevice, EngineNet, Namespace, Transmit},
-    skb::Skb,
-    socket::{Acceptor, ListeningSocket, Socket},
-    staging::{Full, Staging},
-    stream::{Events, Stream, WatchedSocket},
-    tcp::Tcp, //
+use super::{Events, Full, Staging, State, Stream, Tcp, WatchedSocket};
+use crate::{
+    net::{Acceptor, ListeningSocket, NetRef, Socket},
+    Counter, //
 };
-use core::net::SocketAddr;
+use core::net::{Ipv6Addr, SocketAddr};
 use kernel::{
     prelude::*,
-    sync::{rcu, Arc},
+    sync::Arc,
     time::{delay::fsleep, Delta}, //
 };
-use rdma_support::Counter;
 
-struct Mirror;
-
-impl Transmit for Mirror {
-    fn transmit(&self, skb: Skb, device: &EngineDevice, _rcu: &rcu::Guard) {
-        skb.receive_soon(device);
-    }
+fn namespace() -> Result<NetRef> {
+    let net = NetRef::new_relay(16)?;
+    // RTM_NEWLINK with an acknowledgement, for IFF_UP on device 1.
+    let [length, one] = [32u32, 1].map(u32::to_ne_bytes);
+    let ([a, b], [c, d], zero) = (16u16.to_ne_bytes(), 5u16.to_ne_bytes(), [0; 4]);
+    let link_up = [length, [a, b, c, d], zero, zero, zero, one, one, one];
+    Socket::configure(&net, [link_up.as_flattened()].into_iter())?;
+    Ok(net)
 }
 
 impl Acceptor for Counter {
@@ -100,12 +98,11 @@ struct Pair {
     far: Arc<End>,
     near_socket: Option<WatchedSocket<End>>,
     _far_socket: WatchedSocket<End>,
-    _namespace: Namespace<Mirror>,
 }
 
 fn connected_pair(server: SocketAddr) -> Result<Pair> {
-    let namespace = Namespace::new(EngineNet::new()?, Arc::new(Mirror, GFP_KERNEL)?)?;
-    let bound = |port| Socket::transparent(namespace.net(), (server.ip(), port).into(), 0);
+    let net = namespace()?;
+    let bound = |port| Socket::transparent(&net, (server.ip(), port).into(), 0, 0);
     let handshakes = Arc::new(Counter::new(), GFP_KERNEL)?;
     let listener = ListeningSocket::new(bound(server.port())?, 1, handshakes.clone())?;
     let (near, near_socket) = End::watch(bound(1)?)?;
@@ -118,18 +115,16 @@ fn connected_pair(server: SocketAddr) -> Result<Pair> {
         far,
         near_socket: Some(near_socket),
         _far_socket: far_socket,
-        _namespace: namespace,
     })
 }
 
-#[kunit_tests(ferrule_stream)]
+#[kunit_tests(rdma_support_stream)]
 mod stream {
     use super::*;
-    use crate::protocol::lifecycle::Transport;
 
     #[test]
     fn records_cross_pages_and_a_failed_one_leaves_no_byte() -> Result {
-        let pair = connected_pair(([0xfd; 16], 7).into())?;
+        let pair = connected_pair((Ipv6Addr::LOCALHOST, 7).into())?;
         let mut sent = KVVec::from_elem(0u8, 40_000, GFP_KERNEL)?;
         for (index, byte) in sent.iter_mut().enumerate() {
             *byte = (index % 251) as u8;
@@ -160,7 +155,7 @@ mod stream {
 
     #[test]
     fn work_on_a_socket_cannot_nest() -> Result {
-        let pair = connected_pair(([10, 0, 0, 1], 7).into())?;
+        let pair = connected_pair(([127, 0, 0, 1], 7).into())?;
         let ends = [&pair.near, &pair.far];
         let inside = pair
             .near
@@ -172,9 +167,12 @@ mod stream {
 
     #[test]
     fn dropping_a_socket_resets_it_and_leaves_its_stream_inert() -> Result {
-        let mut pair = connected_pair(([10, 0, 0, 1], 7).into())?;
+        let mut pair = connected_pair(([127, 0, 0, 1], 7).into())?;
         pair.near_socket = None;
-        wait_for(|| pair.far.with(|tcp, _| tcp.transport()) == Ok(Transport::Failed(ECONNRESET)))?;
+        wait_for(|| {
+            pair.far.with(|tcp, _| (tcp.state(), tcp.error()))
+                == Ok((State::Closed, Some(ECONNRESET)))
+        })?;
         let unsent = pair.near.with(|tcp, staging| {
             let _ = staging.append(tcp, |record| record.copy(b"late"));
             staging.flush(tcp);
@@ -186,12 +184,16 @@ mod stream {
     }
 
     #[test]
-    fn placeholders_share_a_port_only_with_each_other() -> Result {
-        let namespace = Namespace::new(EngineNet::new()?, Arc::new(Mirror, GFP_KERNEL)?)?;
-        let (net, address) = (namespace.net(), ([10, 0, 0, 1], 7).into());
-        let _wildcard = Socket::placeholder(net, ([0; 4], 7).into(), 0)?;
-        let _specific = Socket::placeholder(net, address, 0)?;
-        assert_eq!(Socket::transparent(net, address, 0).err(), Some(EADDRINUSE));
+    fn exclusive_placeholder_admits_only_shared_ones() -> Result {
+        let (net, address) = (namespace()?, ([10, 0, 0, 1], 7).into());
+        let wildcard = Socket::placeholder(&net, ([0; 4], 7).into(), 0, true)?;
+        let _earlier = Socket::placeholder(&net, address, 0, false)?;
+        wildcard.set_exclusive(true)?;
+        assert!(Socket::placeholder(&net, address, 0, true).is_ok());
+        let another = || Socket::placeholder(&net, address, 0, false).err();
+        assert_eq!(another(), Some(EADDRINUSE));
+        wildcard.set_exclusive(false)?;
+        assert_eq!(another(), None);
         Ok(())
     }
 }

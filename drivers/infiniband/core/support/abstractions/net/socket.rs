@@ -4,14 +4,13 @@
 //!
 //! C header: [`include/linux/net.h`](srctree/include/linux/net.h)
 
-use super::bindings;
-use crate::protocol::{
-    headers::Tuple,
-    rtnetlink::{
-        self,
-        Request, //
-    },
+use super::{
+    read_sockaddr,
+    tcp::Congestion,
+    to_sockaddr,
+    NetRef, //
 };
+use crate::bindings;
 use core::{
     net::SocketAddr,
     ptr::{
@@ -24,22 +23,20 @@ use kernel::{
     prelude::*,
     sync::Arc, //
 };
-use rdma_support::net::{
-    read_sockaddr,
-    to_sockaddr,
-    Net, //
-};
 
 type Storage = bindings::__kernel_sockaddr_storage;
 
 const STORAGE_SIZE: c_int = size_of::<Storage>() as c_int;
 
-/// A socket. It does not keep its namespace alive, so it must be dropped before that dies.
+/// The length of a netlink header, and of the status that follows it in an acknowledgement.
+const NETLINK_ACK_SIZE: usize = 20;
+
+/// A socket. Like a process's, it keeps its namespace alive.
 ///
 /// # Invariants
 ///
 /// It owns the socket, which has a `sock`.
-pub(crate) struct Socket(NonNull<bindings::socket>);
+pub struct Socket(NonNull<bindings::socket>);
 
 // SAFETY: A socket may be used from any thread.
 unsafe impl Send for Socket {}
@@ -47,10 +44,10 @@ unsafe impl Send for Socket {}
 unsafe impl Sync for Socket {}
 
 impl Socket {
-    fn new(net: &Net, family: u32, kind: u32, protocol: u32) -> Result<Self> {
-        let [family, kind, protocol] = [family, kind, protocol].map(|number| number as c_int);
+    /// The socket does not hold its namespace yet, so `net` must outlive it.
+    fn passive(net: &NetRef, [family, kind, protocol]: [c_int; 3]) -> Result<Self> {
         let mut raw = ptr::null_mut();
-        // SAFETY: The namespace is valid and `raw` writable.
+        // SAFETY: `net` holds the namespace, and `raw` is writable.
         to_result(unsafe {
             bindings::sock_create_kern(net.as_raw(), family, kind, protocol, &mut raw)
         })?;
@@ -58,61 +55,126 @@ impl Socket {
         NonNull::new(raw).map(Self).ok_or(ENOMEM)
     }
 
-    /// Makes a TCP socket for the family of `address` alone.
-    fn tcp(net: &Net, address: SocketAddr) -> Result<Self> {
-        let family = match address {
-            SocketAddr::V4(_) => bindings::AF_INET,
-            SocketAddr::V6(_) => bindings::AF_INET6,
+    /// Returns the family, the type and the protocol of a TCP socket.
+    pub(super) fn tcp_kind(ipv6: bool) -> [c_int; 3] {
+        let family = if ipv6 {
+            bindings::AF_INET6
+        } else {
+            bindings::AF_INET
         };
-        let stream = bindings::sock_type_SOCK_STREAM;
-        let socket = Self::new(net, family, stream, bindings::IPPROTO_TCP)?;
-        if address.is_ipv6() {
-            // SAFETY: Nobody else knows the socket yet.
-            unsafe { bindings::sk_set_ipv6only(socket.sk()) };
+        [
+            family,
+            bindings::sock_type_SOCK_STREAM,
+            bindings::IPPROTO_TCP,
+        ]
+        .map(|it| it as c_int)
+    }
+
+    /// Makes a TCP socket that `net` must outlive.
+    pub(super) fn passive_tcp(net: &NetRef, ipv6: bool) -> Result<Self> {
+        Self::passive(net, Self::tcp_kind(ipv6))
+    }
+
+    /// Makes a TCP socket for the family of `address` alone, on the device `ifindex` unless that is
+    /// zero. It has `SO_REUSEADDR`, and may bind an address that `net` does not have.
+    fn tcp(net: &NetRef, address: SocketAddr, ifindex: i32) -> Result<Self> {
+        let socket = Self::passive_tcp(net, address.is_ipv6())?;
+        let sk = socket.sk();
+        // SAFETY: It is a kernel's TCP socket that nobody else knows yet, and `net` holds its
+        // namespace.
+        unsafe {
+            bindings::sk_net_refcnt_upgrade(sk);
+            bindings::sk_set_transparent(sk);
+            bindings::sk_set_reuse(sk, true);
+            if address.is_ipv6() {
+                bindings::sk_set_ipv6only(sk);
+            }
         }
+        // SAFETY: The socket is valid and not locked.
+        to_result(unsafe { bindings::sock_bindtoindex(sk, ifindex, true) })?;
         Ok(socket)
     }
 
-    /// Takes a port in the host's TCP, on the device `ifindex` alone unless that is zero.
+    /// Takes a port as a socket with `SO_REUSEADDR` does, on the device `ifindex` alone unless that
+    /// is zero. The socket never gets a segment.
     ///
-    /// Such sockets can share a port with each other and with nothing else. The address is not
-    /// checked, as a VRF would refuse the link-local ones of its devices.
-    pub(crate) fn placeholder(net: &Net, address: SocketAddr, ifindex: i32) -> Result<Self> {
-        let socket = Self::tcp(net, address)?;
-        // SAFETY: Nobody else knows the socket yet.
-        unsafe {
-            bindings::sk_share_port_in_kernel(socket.sk());
-            bindings::sk_set_transparent(socket.sk());
+    /// Placeholders that are `shared` never conflict with each other. The address is not checked,
+    /// as a VRF would refuse the link-local ones of its devices.
+    pub fn placeholder(
+        net: &NetRef,
+        address: SocketAddr,
+        ifindex: i32,
+        shared: bool,
+    ) -> Result<Self> {
+        let socket = Self::tcp(net, address, ifindex)?;
+        if shared {
+            // SAFETY: Nobody else knows the socket yet.
+            unsafe { bindings::sk_share_port_in_kernel(socket.sk()) };
         }
-        // SAFETY: The socket is valid and not locked.
-        to_result(unsafe { bindings::sock_bindtoindex(socket.sk(), ifindex, true) })?;
         socket.bind(address)
     }
 
-    /// Makes a TCP socket with an address that `net` does not have.
-    pub(crate) fn transparent(net: &Net, address: SocketAddr, tos: u8) -> Result<Self> {
-        let socket = Self::tcp(net, address)?;
+    /// Has a placeholder keep other sockets off its port as a listener does, or stop doing so.
+    ///
+    /// To begin fails with `EADDRINUSE` where `listen()` would.
+    pub fn set_exclusive(&self, exclusive: bool) -> Result {
+        let sk = self.sk();
+        // SAFETY: By the invariant the socket is valid.
+        if !unsafe { bindings::sk_is_tcp(sk) } {
+            return Err(EINVAL);
+        }
+        // SAFETY: The TCP socket is locked throughout. A closed one is in no table of listeners,
+        // so no segment can find it while its state says otherwise.
+        unsafe {
+            bindings::lock_sock(sk);
+            let status = match (exclusive, bindings::sk_state(sk)) {
+                (false, _) => 0,
+                (true, bindings::TCP_CLOSE) => bindings::sk_get_port_as_listener(sk),
+                (true, _) => EINVAL.to_errno(),
+            };
+            bindings::sk_set_reuse(sk, !exclusive || status != 0);
+            bindings::release_sock(sk);
+            to_result(status)
+        }
+    }
+
+    /// Makes a TCP socket on the device `ifindex`, with an address that `net` need not have.
+    ///
+    /// It sends without delay, and probes an idle peer. So do the connections that it accepts.
+    pub fn transparent(net: &NetRef, address: SocketAddr, ifindex: i32, tos: u8) -> Result<Self> {
+        let socket = Self::tcp(net, address, ifindex)?;
         let sk = socket.sk();
-        // SAFETY: It is an unlocked TCP socket of this family, which nobody else knows yet.
+        // SAFETY: It is an unlocked TCP socket, which nobody else knows yet.
         unsafe {
-            bindings::sk_set_transparent(sk);
-            bindings::sock_set_reuseaddr(sk);
             bindings::tcp_sock_set_nodelay(sk);
-            match address {
-                SocketAddr::V4(_) => bindings::ip_sock_set_tos(sk, tos.into()),
-                SocketAddr::V6(_) => bindings::sk_set_tclass(sk, tos),
-            }
+            bindings::sock_set_keepalive(sk);
+            bindings::sk_set_dscp(sk, tos);
         }
         socket.bind(address)
     }
 
-    pub(super) fn rtnetlink(net: &Net) -> Result<Self> {
-        let raw = bindings::sock_type_SOCK_RAW;
-        Self::new(net, bindings::AF_NETLINK, raw, bindings::NETLINK_ROUTE)
+    /// Changes the congestion control, with the kernel's right to choose any.
+    pub fn set_congestion(&self, algorithm: Congestion) -> Result {
+        // SAFETY: By the invariant the socket is valid, and the name has the size that is read.
+        to_result(unsafe {
+            bindings::sock_set_congestion_control(self.0.as_ptr(), algorithm.as_raw())
+        })
     }
 
-    /// Makes one request on an rtnetlink socket.
-    pub(super) fn ask(&self, request: &Request) -> Result {
+    /// Makes rtnetlink requests in turn, with the current task's rights, until one fails.
+    ///
+    /// Each must ask for an acknowledgement, and for nothing else.
+    pub fn configure<'a>(net: &NetRef, mut requests: impl Iterator<Item = &'a [u8]>) -> Result {
+        let kind = [
+            bindings::AF_NETLINK,
+            bindings::sock_type_SOCK_RAW,
+            bindings::NETLINK_ROUTE,
+        ];
+        let socket = Self::passive(net, kind.map(|it| it as c_int))?;
+        requests.try_for_each(|request| socket.ask(request))
+    }
+
+    fn ask(&self, bytes: &[u8]) -> Result {
         // Without a destination, netlink would look for the credentials of the socket's file.
         let mut kernel = bindings::sockaddr_nl {
             nl_family: bindings::AF_NETLINK as u16,
@@ -123,7 +185,7 @@ impl Socket {
             msg_namelen: size_of::<bindings::sockaddr_nl>() as c_int,
             ..Default::default()
         };
-        let (bytes, raw) = (request.as_bytes(), self.0.as_ptr());
+        let raw = self.0.as_ptr();
         let mut part = bindings::kvec {
             iov_base: bytes.as_ptr().cast_mut().cast(),
             iov_len: bytes.len(),
@@ -133,7 +195,7 @@ impl Socket {
             bindings::kernel_sendmsg(raw, &mut message, &mut part, 1, bytes.len())
         })?;
 
-        let mut ack = [0; rtnetlink::ACK_SIZE];
+        let mut ack = [0u8; NETLINK_ACK_SIZE];
         let mut part = bindings::kvec {
             iov_base: ack.as_mut_ptr().cast(),
             iov_len: ack.len(),
@@ -143,7 +205,11 @@ impl Socket {
         to_result(unsafe {
             bindings::kernel_recvmsg(raw, &mut message, &mut part, 1, ack.len(), flags)
         })?;
-        to_result(rtnetlink::status(&ack).ok_or(EPROTO)?)
+        let [_, _, _, _, kind_0, kind_1, .., a, b, c, d] = ack;
+        match u32::from(u16::from_ne_bytes([kind_0, kind_1])) {
+            bindings::NLMSG_ERROR => to_result(i32::from_ne_bytes([a, b, c, d])),
+            _ => Err(EPROTO),
+        }
     }
 
     pub(super) fn sk(&self) -> *mut bindings::sock {
@@ -160,7 +226,7 @@ impl Socket {
     }
 
     /// Sends a SYN, and does not wait for the answer.
-    pub(crate) fn connect(&self, peer: SocketAddr) -> Result {
+    pub fn connect(&self, peer: SocketAddr) -> Result {
         let (mut peer, flags) = (to_sockaddr(peer), bindings::O_NONBLOCK as c_int);
         let peer = (&raw mut peer).cast();
         // The caller speaks first, so the handshake's last ACK can travel with its data.
@@ -187,20 +253,17 @@ impl Socket {
     }
 
     /// Returns the local address, without a scope.
-    pub(crate) fn local(&self) -> Result<SocketAddr> {
+    pub fn local(&self) -> Result<SocketAddr> {
         self.name(bindings::kernel_getsockname)
     }
 
-    /// Returns both addresses, unless the connection is over.
-    pub(crate) fn tuple(&self) -> Result<Tuple> {
-        Ok(Tuple {
-            local: self.local()?,
-            peer: self.name(bindings::kernel_getpeername)?,
-        })
+    /// Returns the peer's address, without a scope, unless the connection is over.
+    pub fn peer(&self) -> Result<SocketAddr> {
+        self.name(bindings::kernel_getpeername)
     }
 
     /// Sends a FIN after the queued data.
-    pub(crate) fn finish(&self) {
+    pub fn finish(&self) {
         // It fails only on a closed connection, which its owner hears of anyway.
         // SAFETY: The socket is valid.
         unsafe {
@@ -210,7 +273,7 @@ impl Socket {
 }
 
 impl Drop for Socket {
-    /// Resets a connection that is still open: a closed kernel socket has no timers to end it with.
+    /// Resets a connection that is still open.
     fn drop(&mut self) {
         // SAFETY: The socket is valid and not locked.
         unsafe { bindings::sock_no_linger(self.sk()) };
@@ -220,7 +283,7 @@ impl Drop for Socket {
 }
 
 /// The owner of a [`ListeningSocket`].
-pub(crate) trait Acceptor: Send + Sync + 'static {
+pub trait Acceptor: Send + Sync + 'static {
     /// A handshake is complete. Called with softirqs off.
     fn connection_ready(this: &Arc<Self>);
 }
@@ -230,14 +293,14 @@ pub(crate) trait Acceptor: Send + Sync + 'static {
 /// # Invariants
 ///
 /// Under its callback lock, the socket's user data is null or points to `owner`.
-pub(crate) struct ListeningSocket<T: Acceptor> {
+pub struct ListeningSocket<T: Acceptor> {
     socket: Socket,
     owner: KBox<Arc<T>>,
 }
 
 impl<T: Acceptor> ListeningSocket<T> {
     /// Starts to listen on a bound socket.
-    pub(crate) fn new(socket: Socket, backlog: u32, owner: Arc<T>) -> Result<Self> {
+    pub fn new(socket: Socket, backlog: u32, owner: Arc<T>) -> Result<Self> {
         let owner = KBox::new(owner, GFP_KERNEL)?;
         let this = Self { socket, owner };
         this.set_owner(&raw const *this.owner);
@@ -262,7 +325,7 @@ impl<T: Acceptor> ListeningSocket<T> {
     }
 
     /// Takes a connection whose handshake is complete, or fails with `EAGAIN`.
-    pub(crate) fn accept(&self) -> Result<Socket> {
+    pub fn accept(&self) -> Result<Socket> {
         let (mut raw, flags) = (ptr::null_mut(), bindings::O_NONBLOCK as c_int);
         // SAFETY: The socket is valid and `raw` writable.
         to_result(unsafe { bindings::kernel_accept(self.socket.0.as_ptr(), &mut raw, flags) })?;

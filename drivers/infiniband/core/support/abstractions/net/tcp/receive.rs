@@ -3,9 +3,9 @@
 //! Payload, lent straight from the skbs in a socket's receive queue.
 
 use super::{
-    bindings,
-    tcp::Tcp, //
+    Tcp, //
 };
+use crate::bindings;
 use core::{
     marker::PhantomData,
     ptr,
@@ -68,7 +68,7 @@ struct Reader<F> {
 impl Tcp {
     /// Offers `take` what has arrived, an skb at a time. Returns false if it left something.
     #[inline]
-    pub(crate) fn receive<F: FnMut(&mut RxData<'_>)>(&mut self, take: F) -> bool {
+    pub fn receive<F: FnMut(&mut RxData<'_>)>(&mut self, take: F) -> bool {
         if self.is_released() {
             return true;
         }

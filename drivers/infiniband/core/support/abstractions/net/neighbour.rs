@@ -5,10 +5,14 @@
 //! C header: [`include/net/neighbour.h`](srctree/include/net/neighbour.h)
 
 use super::{
-    bindings,
-    in6_addr, //
+    address::{
+        in6_addr,
+        in_addr, //
+    },
+    MacAddr,
+    NetDevice, //
 };
-use crate::protocol::Ends;
+use crate::bindings;
 use core::{
     net::IpAddr,
     ptr::{
@@ -23,7 +27,7 @@ use kernel::prelude::*;
 /// # Invariants
 ///
 /// It owns one reference to the neighbour.
-pub(crate) struct Neighbour(NonNull<bindings::neighbour>);
+pub struct Neighbour(NonNull<bindings::neighbour>);
 
 // SAFETY: Any thread may use and release a neighbour.
 unsafe impl Send for Neighbour {}
@@ -39,34 +43,40 @@ impl Neighbour {
     }
 
     /// Does what sending a packet would: starts resolution or probing, if either is due.
-    pub(crate) fn keep_alive(&self) {
+    pub fn keep_alive(&self) {
         // SAFETY: The neighbour is valid.
         unsafe { bindings::neigh_event_send(self.0.as_ptr()) };
     }
 
     /// Records that the peer has made progress, which puts the next probe off.
-    pub(crate) fn confirm(&self) {
+    pub fn confirm(&self) {
         // SAFETY: The neighbour is valid.
         unsafe { bindings::neigh_confirm(self.0.as_ptr()) };
     }
 
     /// Returns the Ethernet address that IP would send to.
-    pub(crate) fn mac(&self) -> Option<[u8; 6]> {
+    pub fn mac(&self) -> Option<MacAddr> {
         let raw = self.0.as_ptr();
         // SAFETY: The neighbour is valid.
         unsafe { bindings::neigh_read_lock_bh(raw) };
         // SAFETY: The lock covers both fields.
         let (state, dead) = unsafe { ((*raw).nud_state, (*raw).dead) };
         // SAFETY: The lock covers the address, which has room for `MAX_ADDR_LEN` bytes.
-        let mac = unsafe { (&raw const (*raw).ha).cast::<[u8; 6]>().read() };
+        let mac = unsafe { (&raw const (*raw).ha).cast::<MacAddr>().read() };
         // SAFETY: We hold the lock.
         unsafe { bindings::neigh_read_unlock_bh(raw) };
         // A flushed entry passes for valid.
         (state & bindings::NUD_VALID_STATES != 0 && dead == 0).then_some(mac)
     }
 
+    /// Returns the device that the neighbour is on.
+    pub fn device(&self) -> &NetDevice {
+        // SAFETY: By the invariant the neighbour is valid. It holds its device, which never changes.
+        unsafe { NetDevice::from_raw((*self.0.as_ptr()).dev) }
+    }
+
     /// Returns the neighbour's IP address.
-    pub(crate) fn address(&self) -> IpAddr {
+    pub fn address(&self) -> IpAddr {
         let raw = self.0.as_ptr();
         // SAFETY: The neighbour is valid, its table is static, and neither field ever changes.
         let (family, key) = unsafe { ((*(*raw).tbl).family, &raw const (*raw).primary_key) };
@@ -81,33 +91,32 @@ impl Neighbour {
 
     /// Asks the whole link for the neighbour's address. An answer updates the entry, and silence
     /// leaves it alone. Does nothing for a static entry, or a gateway of the other family.
-    pub(crate) fn solicit(&self, ends: &Ends) {
+    pub fn solicit(&self, source: IpAddr) {
         let raw = self.0.as_ptr();
         // SAFETY: The neighbour is valid. This is `READ_ONCE`.
         let state = unsafe { (&raw const (*raw).nud_state).read_volatile() };
         if u32::from(state) & (bindings::NUD_PERMANENT | bindings::NUD_NOARP) != 0 {
             return;
         }
-        // SAFETY: The neighbour is valid, and holds its device, which never changes.
-        let device = unsafe { (*raw).dev };
-        match (*ends, self.address()) {
-            (Ends::V4(source, _), IpAddr::V4(target)) => {
+        let device = self.device().as_raw();
+        match (source, self.address()) {
+            (IpAddr::V4(source), IpAddr::V4(target)) => {
                 // SAFETY: The device is valid. Null link addresses stand for the defaults.
                 unsafe {
                     bindings::arp_send(
                         bindings::ARPOP_REQUEST as c_int,
                         bindings::ETH_P_ARP as c_int,
-                        u32::from_ne_bytes(target.octets()),
+                        in_addr(target),
                         device,
-                        u32::from_ne_bytes(source),
+                        in_addr(source),
                         ptr::null(),
                         ptr::null(),
                         ptr::null(),
                     )
                 };
             }
-            (Ends::V6(source, _), IpAddr::V6(target)) => {
-                let (source, target) = (in6_addr(source), in6_addr(target.octets()));
+            (IpAddr::V6(source), IpAddr::V6(target)) => {
+                let (source, target) = (in6_addr(source), in6_addr(target));
                 let mut group = bindings::in6_addr::default();
                 // SAFETY: Both addresses are valid.
                 unsafe { bindings::addrconf_addr_solict_mult(&target, &mut group) };

@@ -4,7 +4,7 @@
 //!
 //! The page is the CPU's rather than the socket's, so that an idle connection holds none.
 
-use super::bindings;
+use crate::bindings;
 use core::ptr::{
     self,
     NonNull, //
@@ -17,7 +17,7 @@ use core::ptr::{
 /// Softirqs are off for this value, and `state` is this CPU's. Its `locked` is not null, so no
 /// other `Cpu` exists on this CPU.
 pub(super) struct Cpu {
-    state: NonNull<bindings::ferrule_cpu>,
+    state: NonNull<bindings::stream_cpu>,
 }
 
 impl Cpu {
@@ -25,18 +25,18 @@ impl Cpu {
     #[inline]
     pub(super) fn enter(sk: NonNull<bindings::sock>) -> Option<Self> {
         // SAFETY: It has no requirements.
-        if unsafe { bindings::ferrule_irqs_off() } {
+        if unsafe { bindings::irqs_off() } {
             return None;
         }
         // SAFETY: Interrupts are on.
-        unsafe { bindings::ferrule_bh_disable() };
+        unsafe { bindings::local_bh_disable() };
         // SAFETY: With softirqs off we stay on this CPU. Per-CPU pointers are not null.
-        let state = unsafe { NonNull::new_unchecked(bindings::ferrule_this_cpu()) };
+        let state = unsafe { NonNull::new_unchecked(bindings::stream_this_cpu()) };
         // SAFETY: Only this CPU uses the field, with softirqs off and never in an interrupt.
         let locked = unsafe { &mut (*state.as_ptr()).locked };
         if !locked.is_null() {
             // SAFETY: This pairs with the call above.
-            unsafe { bindings::ferrule_bh_enable() };
+            unsafe { bindings::local_bh_enable() };
             return None;
         }
         *locked = sk.as_ptr();
@@ -48,12 +48,12 @@ impl Cpu {
     #[inline]
     pub(super) fn is_inside(sk: NonNull<bindings::sock>) -> bool {
         // SAFETY: It has no requirements.
-        if unsafe { bindings::ferrule_irqs_off() } {
+        if unsafe { bindings::irqs_off() } {
             return false;
         }
-        let _pinned = rdma_support::sync::disable_bh();
+        let _pinned = crate::sync::disable_bh();
         // SAFETY: Only this CPU uses the field, with softirqs off and never in an interrupt.
-        unsafe { (*bindings::ferrule_this_cpu()).locked == sk.as_ptr() }
+        unsafe { (*bindings::stream_this_cpu()).locked == sk.as_ptr() }
     }
 
     /// Returns the page being filled. If there is one, the CPU holds a reference to it.
@@ -70,7 +70,7 @@ impl Drop for Cpu {
         // SAFETY: By the invariant, the state is this CPU's and softirqs are off.
         unsafe { (*self.state.as_ptr()).locked = ptr::null_mut() };
         // SAFETY: This pairs with the call in `enter`.
-        unsafe { bindings::ferrule_bh_enable() };
+        unsafe { bindings::local_bh_enable() };
     }
 }
 
@@ -90,12 +90,12 @@ impl Pages {
     /// # Safety
     ///
     /// Nothing else may use `state`, now or later.
-    unsafe extern "C" fn release(state: *mut bindings::ferrule_cpu) {
+    unsafe extern "C" fn release(state: *mut bindings::stream_cpu) {
         // SAFETY: The caller gives us the state.
         let page = unsafe { (*state).frag.page };
         if !page.is_null() {
             // SAFETY: The CPU held this reference.
-            unsafe { bindings::ferrule_put_page(page) };
+            unsafe { bindings::frag_page_put(page) };
         }
     }
 }
@@ -103,6 +103,6 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: As `new` demands, the CPUs have done with their state.
-        unsafe { bindings::ferrule_visit_cpus(Some(Self::release)) };
+        unsafe { bindings::stream_visit_cpus(Some(Self::release)) };
     }
 }

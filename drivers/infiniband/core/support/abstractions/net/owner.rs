@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Whom a packet belongs to, as a firewall sees it.
+//!
+//! Rules on a user, a cgroup or a security label all look at the packet's socket. An owner is a
+//! TCP socket that is never bound or connected, and serves only to be looked at.
+
+use super::{
+    NetRef,
+    Socket, //
+};
+use crate::bindings;
+use core::ptr::{
+    self,
+    NonNull, //
+};
+use kernel::{
+    error::{
+        from_err_ptr,
+        to_result, //
+    },
+    fs::File,
+    prelude::*,
+    sync::aref::ARef, //
+};
+
+/// A user, a cgroup and a security label. It may be cloned and dropped in any context.
+///
+/// # Invariants
+///
+/// It holds a reference to `sk`, a full TCP socket in the closed state.
+pub struct Owner {
+    sk: NonNull<bindings::sock>,
+    /// Netfilter takes the user and the group from the socket's file.
+    file: Option<ARef<File>>,
+}
+
+// SAFETY: Any thread may drop a reference to a socket or a file.
+unsafe impl Send for Owner {}
+// SAFETY: The methods only read, with `READ_ONCE`, and the stack shares sockets between CPUs.
+unsafe impl Sync for Owner {}
+
+impl Owner {
+    /// Returns the owner that a TCP socket of the current task would have. It sleeps.
+    ///
+    /// It fails if a security module would refuse that socket, and like one it holds `net`.
+    pub fn current(net: &NetRef, ipv6: bool) -> Result<Self> {
+        let [family, kind, protocol] = Socket::tcp_kind(ipv6);
+        let mut socket = ptr::null_mut();
+        // SAFETY: `net` holds the namespace, and `socket` is writable.
+        to_result(unsafe {
+            bindings::__sock_create(net.as_raw(), family, kind, protocol, &mut socket, 0)
+        })?;
+        // SAFETY: The call succeeded, so the socket is valid.
+        let sk = unsafe { (*socket).sk };
+        // SAFETY: We own the socket. The file takes it over, and a failure releases it.
+        let file = from_err_ptr(unsafe { bindings::sock_alloc_file(socket, 0, ptr::null()) })?;
+        // SAFETY: We own the new file's reference, and no descriptor refers to the file.
+        let file = unsafe { ARef::<File>::from_raw(NonNull::new(file).ok_or(ENOMEM)?.cast()) };
+        // SAFETY: The file keeps the new TCP socket valid.
+        unsafe { Self::hold(sk, Some(file)) }
+    }
+
+    /// Returns an owner with the current task's cgroup, and no user. It sleeps.
+    ///
+    /// It does not keep `net` from dying.
+    pub fn without_user(net: &NetRef) -> Result<Self> {
+        let socket = Socket::passive_tcp(net, false)?;
+        // SAFETY: `socket` keeps the new TCP socket valid. Our reference then outlasts its
+        // release, as those of packets in flight do.
+        unsafe { Self::hold(socket.sk(), None) }
+    }
+
+    /// # Safety
+    ///
+    /// `sk` must be a valid TCP socket that nobody will connect.
+    unsafe fn hold(sk: *mut bindings::sock, file: Option<ARef<File>>) -> Result<Self> {
+        let sk = NonNull::new(sk).ok_or(EINVAL)?;
+        // SAFETY: The caller keeps the socket valid.
+        unsafe { bindings::sock_hold(sk.as_ptr()) };
+        // INVARIANT: The reference was just taken.
+        Ok(Self { sk, file })
+    }
+
+    #[inline]
+    pub(super) fn sk(&self) -> *mut bindings::sock {
+        self.sk.as_ptr()
+    }
+
+    /// Returns whether rules on a user can match it.
+    pub fn has_user(&self) -> bool {
+        self.file.is_some()
+    }
+
+    /// Returns the user by which its packets are routed, as the kernel numbers users.
+    #[inline]
+    pub fn uid(&self) -> u32 {
+        // SAFETY: By the invariant, the socket is valid.
+        unsafe { bindings::sk_uid(self.sk()) }
+    }
+
+    /// Returns the mark that a cgroup's program gave the socket, or zero.
+    #[inline]
+    pub fn mark(&self) -> u32 {
+        // SAFETY: By the invariant, the socket is valid.
+        unsafe { bindings::sk_mark(self.sk()) }
+    }
+
+    /// Returns the index of the device to which a cgroup's program bound the socket, or zero.
+    #[inline]
+    pub fn bound_device(&self) -> i32 {
+        // SAFETY: By the invariant, the socket is valid.
+        unsafe { bindings::sk_bound_dev_if(self.sk()) as i32 }
+    }
+}
+
+impl Clone for Owner {
+    fn clone(&self) -> Self {
+        // SAFETY: By the invariant, the socket is valid.
+        unsafe { bindings::sock_hold(self.sk()) };
+        // INVARIANT: That reference goes to the clone.
+        Self {
+            sk: self.sk,
+            file: self.file.clone(),
+        }
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant, we hold a reference.
+        unsafe { bindings::sock_put(self.sk()) };
+    }
+}

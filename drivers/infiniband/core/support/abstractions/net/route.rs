@@ -1,0 +1,421 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Output routes.
+//!
+//! C headers: [`include/net/dst.h`](srctree/include/net/dst.h),
+//! [`include/net/route.h`](srctree/include/net/route.h),
+//! [`include/net/ip6_route.h`](srctree/include/net/ip6_route.h)
+
+use super::{
+    address::{
+        in6_addr,
+        in_addr, //
+    },
+    has_ipv6,
+    Neighbour,
+    Net,
+    NetDevice,
+    NetRef,
+    Owner, //
+};
+use crate::bindings;
+use core::{
+    net::{
+        IpAddr,
+        SocketAddr, //
+    },
+    num::NonZero,
+    ops::Deref,
+    ptr::{
+        self,
+        NonNull, //
+    },
+};
+use kernel::{
+    error::{
+        from_err_ptr,
+        to_result, //
+    },
+    prelude::*,
+    sync::rcu,
+    types::Opaque, //
+};
+
+/// The bits of the type of service that are not ECN's.
+const DSCP_MASK: u8 = 0xfc;
+
+/// What a route lookup asks for: all that a rule, an IPsec policy or a multipath hash looks at.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Flow {
+    /// The local address and port.
+    pub source: SocketAddr,
+    /// The peer's, of the same family.
+    pub destination: SocketAddr,
+    /// Whether it is TCP, to which IPsec applies. Otherwise it has no protocol.
+    pub is_tcp: bool,
+    /// The device or the VRF to leave through, or zero for any.
+    pub ifindex: i32,
+    /// The type of service. Its ECN bits do not count.
+    pub tos: u8,
+    /// The firewall mark.
+    pub mark: u32,
+    /// The user, as the kernel numbers users.
+    pub uid: u32,
+    /// The sender's hash, by which IPv6 chooses among equal routes, or zero.
+    pub hash: u32,
+}
+
+impl Flow {
+    /// Describes packets of which only the addresses and the device are known.
+    pub fn between(source: IpAddr, destination: IpAddr, ifindex: i32) -> Self {
+        Self {
+            source: (source, 0).into(),
+            destination: (destination, 0).into(),
+            is_tcp: false,
+            ifindex,
+            tos: 0,
+            mark: 0,
+            uid: 0,
+            hash: 0,
+        }
+    }
+
+    fn to_raw(self) -> Result<bindings::flowi> {
+        let mut common = bindings::flowi_common {
+            flowic_oif: self.ifindex,
+            flowic_iif: bindings::LOOPBACK_IFINDEX as c_int,
+            flowic_mark: self.mark,
+            flowic_uid: bindings::kuid_t { val: self.uid },
+            ..Default::default()
+        };
+        if self.is_tcp {
+            common.flowic_proto = bindings::IPPROTO_TCP as u8;
+        }
+        let mut uli = bindings::flowi_uli::default();
+        uli.ports.sport = self.source.port().to_be();
+        uli.ports.dport = self.destination.port().to_be();
+        let (dscp, mut flow) = (self.tos & DSCP_MASK, bindings::flowi::default());
+        match (self.source.ip(), self.destination.ip()) {
+            (IpAddr::V4(source), IpAddr::V4(destination)) => {
+                common.flowic_dscp = dscp;
+                flow.u.ip4 = bindings::flowi4 {
+                    __fl_common: common,
+                    saddr: in_addr(source),
+                    daddr: in_addr(destination),
+                    uli,
+                };
+            }
+            // The traffic class is left out, as it is from the lookups of IPv6's TCP.
+            (IpAddr::V6(source), IpAddr::V6(destination)) => {
+                flow.u.ip6 = bindings::flowi6 {
+                    __fl_common: common,
+                    saddr: in6_addr(source),
+                    daddr: in6_addr(destination),
+                    uli,
+                    ..Default::default()
+                };
+            }
+            _ => return Err(EINVAL),
+        }
+        Ok(flow)
+    }
+
+    /// Looks the route up, under the security label of `owner`. It never sleeps.
+    ///
+    /// It fails with the error that a socket's connect would get.
+    pub fn route(&self, net: &Net, owner: Option<&Owner>) -> Result<Route> {
+        let (net, mut flow) = (net.try_hold().ok_or(ENETDOWN)?, self.to_raw()?);
+        let (raw_net, flow) = (net.as_raw(), &raw mut flow);
+        let sk = owner.map_or(ptr::null_mut(), Owner::sk);
+        if !sk.is_null() {
+            // SAFETY: The owner keeps its socket valid, and each flow starts with the common part.
+            unsafe { bindings::sk_classify_flow(sk, flow.cast()) };
+        }
+        let dst = from_err_ptr(if self.source.is_ipv4() {
+            // SAFETY: `net` holds the namespace, `flow` holds a `flowi4`, and `sk` may be null.
+            unsafe { bindings::ip_route_output_flow(raw_net, flow.cast(), sk) }.cast()
+        } else if !has_ipv6() {
+            return Err(ENETUNREACH);
+        } else if self.is_tcp {
+            // SAFETY: `net` holds the namespace, and `flow` holds a `flowi6`.
+            unsafe { bindings::ip6_ecmp_set_mp_hash(raw_net, flow.cast(), self.hash) };
+            // SAFETY: As above. The namespace has IPv6's tables, and `sk` may be null.
+            unsafe { bindings::ip6_dst_lookup_flow(raw_net, sk, flow.cast(), ptr::null()) }
+        } else {
+            // SAFETY: As above.
+            unsafe { bindings::ip6_route_output_flags(raw_net, sk, flow.cast(), 0) }
+        })?;
+        // INVARIANT: The lookup in `net` gave us a reference.
+        let mut route = Route {
+            dst: NonNull::new(dst).ok_or(ENOMEM)?,
+            cookie: 0,
+            net,
+        };
+        // SAFETY: `route` keeps the entry valid, and its `error` never changes.
+        to_result(unsafe { (*dst).error }.into())?;
+        if route.is_ipv6() {
+            // SAFETY: An IPv6 entry is an `rt6_info`.
+            route.cookie = unsafe { bindings::rt6_get_cookie(dst.cast()) };
+        }
+        Ok(route)
+    }
+
+    /// Returns whether a table really has the route. Given a device, IPv4 makes one up otherwise.
+    pub fn is_in_a_table(&self, net: &Net) -> bool {
+        let mut result = bindings::fib_result::default();
+        match (self.to_raw(), net.try_hold()) {
+            (Ok(_), Some(_)) if self.source.is_ipv6() => true,
+            // SAFETY: `net` holds the namespace, and `flow` holds a `flowi4`. The result holds no
+            // reference and is not read.
+            (Ok(mut flow), Some(net)) => unsafe {
+                bindings::fib_lookup(net.as_raw(), (&raw mut flow).cast(), &mut result) == 0
+            },
+            _ => false,
+        }
+    }
+}
+
+/// What a route asks of the TCP connections that take it.
+#[derive(Clone, Copy)]
+pub struct TcpMetrics {
+    /// The largest segment to ask the peer for.
+    pub advertised_mss: u16,
+    /// The largest receive window.
+    pub window: Option<NonZero<u32>>,
+    /// The shortest retransmission time-out.
+    pub rto_min_ms: Option<NonZero<u32>>,
+    /// The key of a congestion control algorithm.
+    pub congestion: Option<NonZero<u32>>,
+}
+
+/// An IPv4 or IPv6 output route: a `struct dst_entry`.
+#[repr(transparent)]
+pub struct Dst(Opaque<bindings::dst_entry>);
+
+// SAFETY: The stack shares routes between CPUs without a lock, and the methods do no more.
+unsafe impl Sync for Dst {}
+
+impl Dst {
+    #[inline]
+    pub(super) fn as_raw(&self) -> *mut bindings::dst_entry {
+        self.0.get()
+    }
+
+    /// Returns whether it is a route for IPv6 packets.
+    #[inline]
+    pub fn is_ipv6(&self) -> bool {
+        // SAFETY: The borrow keeps the entry valid.
+        unsafe { bindings::dst_is_ipv6(self.as_raw()) }
+    }
+
+    /// Returns one of `RTN_*`.
+    fn kind(&self) -> u32 {
+        if !self.is_ipv6() {
+            // SAFETY: An IPv4 entry is an `rtable`, whose type never changes.
+            return unsafe { (*self.as_raw().cast::<bindings::rtable>()).rt_type }.into();
+        }
+        // SAFETY: An IPv6 entry is an `rt6_info`.
+        match unsafe { bindings::rt6_is_local(self.as_raw()) } {
+            true => bindings::RTN_LOCAL,
+            false => bindings::RTN_UNICAST,
+        }
+    }
+
+    /// Returns whether it leads to this host.
+    pub fn is_local(&self) -> bool {
+        self.kind() == bindings::RTN_LOCAL
+    }
+
+    /// Returns whether it leads to one other host.
+    pub fn is_unicast(&self) -> bool {
+        self.kind() == bindings::RTN_UNICAST
+    }
+
+    /// Returns whether IPsec or a lightweight tunnel handles its packets.
+    pub fn encapsulates(&self) -> bool {
+        // SAFETY: The borrow keeps the entry valid.
+        unsafe { bindings::dst_encapsulates(self.as_raw()) }
+    }
+
+    /// Returns the device that it leaves by. Once that has gone, it is one that drops everything.
+    #[inline]
+    pub fn device<'a>(&self, _rcu: &'a rcu::Guard) -> &'a NetDevice {
+        // SAFETY: The borrow keeps the entry valid, and RCU is held.
+        let device = unsafe { bindings::dst_dev_rcu(self.as_raw()) };
+        // SAFETY: A route always has a device, which is freed a grace period after it left it.
+        unsafe { NetDevice::from_raw(device) }
+    }
+
+    /// Returns the gateway; under IPsec, that of the outer packets.
+    pub fn gateway(&self) -> Option<IpAddr> {
+        // SAFETY: The borrow keeps the entry valid, and it holds the one beneath it.
+        let outer = unsafe { &*bindings::xfrm_dst_path(self.as_raw()).cast::<Self>() };
+        let raw = outer.as_raw();
+        let (v4, v6) = if outer.is_ipv6() {
+            // SAFETY: An IPv6 entry is an `rt6_info`.
+            (0, unsafe { bindings::rt6_gateway(raw) })
+        } else {
+            // SAFETY: An IPv4 entry is an `rtable`.
+            unsafe { (bindings::rt_gateway4(raw), bindings::rt_gateway6(raw)) }
+        };
+        if v6.is_null() {
+            return (v4 != 0).then(|| v4.to_ne_bytes().into());
+        }
+        // SAFETY: The pointer is to an address in the entry.
+        Some(unsafe { v6.cast::<[u8; 16]>().read() }.into())
+    }
+
+    /// Returns the path MTU, less what IPsec or a tunnel adds.
+    #[inline]
+    pub fn mtu(&self) -> u32 {
+        // SAFETY: The borrow keeps the entry valid.
+        unsafe { bindings::dst_mtu(self.as_raw()) }
+    }
+
+    /// Returns whether path MTU discovery is turned off for it.
+    pub fn mtu_is_locked(&self) -> bool {
+        self.is_locked(bindings::RTAX_MTU)
+    }
+
+    fn is_locked(&self, metric: u32) -> bool {
+        // SAFETY: The borrow keeps the entry valid, and our callers name one of `RTAX_*`.
+        unsafe { bindings::dst_metric_locked(self.as_raw(), metric as c_int) }
+    }
+
+    /// Returns the hop limit, or TTL.
+    #[inline]
+    pub fn hop_limit(&self) -> u8 {
+        let limit = match self.is_ipv6() {
+            // SAFETY: The borrow keeps this IPv6 entry valid.
+            true => unsafe { bindings::ip6_dst_hoplimit(self.as_raw()) },
+            // SAFETY: The borrow keeps this IPv4 entry valid.
+            false => unsafe { bindings::ip4_dst_hoplimit(self.as_raw()) },
+        };
+        limit.try_into().unwrap_or(u8::MAX)
+    }
+
+    /// Returns the metrics that concern TCP.
+    pub fn tcp_metrics(&self) -> TcpMetrics {
+        // SAFETY: The borrow keeps the entry valid, and each number below is one of `RTAX_*`.
+        let metric = |id: u32| unsafe { bindings::dst_metric_raw(self.as_raw(), id as c_int) };
+        // SAFETY: The borrow keeps the entry valid.
+        let mss = unsafe { bindings::tcp_dst_advmss(self.as_raw()) };
+        TcpMetrics {
+            advertised_mss: mss.try_into().unwrap_or(u16::MAX),
+            window: NonZero::new(metric(bindings::RTAX_WINDOW)),
+            rto_min_ms: NonZero::new(metric(bindings::RTAX_RTO_MIN))
+                .filter(|_| self.is_locked(bindings::RTAX_RTO_MIN)),
+            congestion: NonZero::new(metric(bindings::RTAX_CC_ALGO)),
+        }
+    }
+
+    /// Finds or creates the neighbour entry of the gateway, or else of `destination`.
+    pub fn neighbour(&self, destination: IpAddr) -> Option<Neighbour> {
+        // Room for either family, aligned as both need.
+        let mut key = bindings::in6_addr::default();
+        match (destination, self.is_ipv6()) {
+            (IpAddr::V4(v4), false) => key.in6_u.u6_addr32 = [in_addr(v4), 0, 0, 0],
+            (IpAddr::V6(v6), true) => key = in6_addr(v6),
+            _ => return None,
+        }
+        // SAFETY: The borrow keeps the entry valid, and the address is of its family.
+        let found = unsafe { bindings::dst_neigh_lookup(self.as_raw(), (&raw const key).cast()) };
+        // SAFETY: The lookup gives a neighbour with a reference.
+        NonNull::new(found).map(|found| unsafe { Neighbour::from_raw(found) })
+    }
+}
+
+/// A reference to a [`Dst`]. It may be dropped in any context, and blocks no device's removal.
+///
+/// It keeps its namespace alive, as a socket with a route does: IPv6's routes have their
+/// operations there.
+///
+/// # Invariants
+///
+/// It owns a reference to `dst`, a route of `net`.
+pub struct Route {
+    dst: NonNull<bindings::dst_entry>,
+    cookie: u32,
+    net: NetRef,
+}
+
+// SAFETY: The stack lets any thread release a route.
+unsafe impl Send for Route {}
+// SAFETY: A shared one lends only a `Dst`, which is `Sync`.
+unsafe impl Sync for Route {}
+
+impl Route {
+    /// Returns whether a new lookup would give the same route.
+    #[inline]
+    pub fn is_current(&self) -> bool {
+        // SAFETY: By the invariant, the entry is valid.
+        !unsafe { bindings::dst_check(self.dst.as_ptr(), self.cookie) }.is_null()
+    }
+
+    /// Lends the route for the rest of an RCU read section, even if this reference is dropped.
+    #[inline]
+    pub fn peek<'a>(&self, _rcu: &'a rcu::Guard) -> &'a Dst {
+        // SAFETY: The entry, and its namespace's tables, are freed a grace period after their last
+        // reference is dropped, and ours was held inside this read section.
+        unsafe { &*self.dst.as_ptr().cast() }
+    }
+}
+
+impl Deref for Route {
+    type Target = Dst;
+
+    #[inline]
+    fn deref(&self) -> &Dst {
+        // SAFETY: By the invariant our reference keeps the entry valid, and `Dst` is transparent.
+        unsafe { &*self.dst.as_ptr().cast() }
+    }
+}
+
+impl Clone for Route {
+    fn clone(&self) -> Self {
+        // SAFETY: By the invariant, the entry is valid and its count is not zero.
+        unsafe { bindings::dst_hold(self.dst.as_ptr()) };
+        // INVARIANT: That reference goes to the clone.
+        Self {
+            net: self.net.clone(),
+            ..*self
+        }
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant we own a reference, and `net` is dropped after this.
+        unsafe { bindings::dst_release(self.dst.as_ptr()) };
+    }
+}
+
+#[kunit_tests(rdma_support_route)]
+mod tests {
+    use super::*;
+    use core::net::{
+        Ipv4Addr,
+        Ipv6Addr, //
+    };
+
+    const LOOPBACK: i32 = bindings::LOOPBACK_IFINDEX as i32;
+
+    #[test]
+    fn own_address_has_a_local_route() -> Result {
+        for here in [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()] {
+            let route = Flow::between(here, here, 0).route(Net::initial(), None)?;
+            assert!(route.is_local() && route.is_current() && !route.encapsulates());
+            assert_eq!(route.device(&rcu::read_lock()).ifindex(), LOOPBACK);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn made_up_route_is_in_no_table() {
+        let here = Ipv4Addr::LOCALHOST.into();
+        let flow = Flow::between(here, [203, 0, 113, 1].into(), LOOPBACK);
+        assert!(flow.route(Net::initial(), None).is_ok());
+        assert!(!flow.is_in_a_table(Net::initial()));
+        assert!(Flow::between(here, here, LOOPBACK).is_in_a_table(Net::initial()));
+    }
+}

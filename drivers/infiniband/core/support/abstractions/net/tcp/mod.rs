@@ -1,0 +1,41 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Linux's TCP, driven from softirq: a connection's data path, and a namespace's settings.
+
+pub(crate) mod cpu;
+mod locked;
+mod lookup;
+mod receive;
+mod settings;
+mod staging;
+mod stream;
+#[cfg(CONFIG_KUNIT = "y")]
+mod tests;
+
+pub use locked::{
+    Info,
+    State,
+    Tcp, //
+};
+pub use lookup::{
+    counters,
+    has_listener,
+    state_of,
+    Counters, //
+};
+pub use receive::RxData;
+pub use settings::{
+    Congestion,
+    Sysctls, //
+};
+pub use staging::{
+    Full,
+    Record,
+    Staging,
+    GSO_PAYLOAD, //
+};
+pub use stream::{
+    Events,
+    Stream,
+    WatchedSocket, //
+};

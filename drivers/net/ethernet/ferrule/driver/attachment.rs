@@ -1,0 +1,155 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Joins each adapter to its port, for just as long as the port is fit for it.
+//!
+//! One notifier serves all ports. Registering or removing one waits for any namespace that is being
+//! deleted, and that in turn waits for its devices: whoever holds a port must do neither.
+
+use super::{
+    client::Client,
+    offload::Offload, //
+};
+use core::ptr;
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{
+        Arc,
+        Mutex, //
+    },
+};
+use rdma_support::{
+    net::{
+        lock_rtnl,
+        netfilter::{
+            self,
+            Registration, //
+        },
+        notifier::Event,
+        NetDevice, //
+    },
+    pr_warn_ratelimited, //
+};
+
+/// Refuses a device that cannot be a port, and logs why.
+pub(super) fn check_port(name: &CStr, port: &NetDevice) -> Result {
+    let (error, cause) = if port.is_loopback() {
+        (EINVAL, "it is a loopback device")
+    } else if port.is_infiniband() {
+        (EINVAL, "it is an InfiniBand device")
+    } else if port.is_bond_slave() {
+        (EBUSY, "it is a bond slave; use the bond")
+    } else if port.is_bridge_port() {
+        (EBUSY, "it is a bridge port; use the bridge")
+    } else {
+        return Ok(());
+    };
+    Err(refuse(name, port, error, cause))
+}
+
+fn refuse(name: &CStr, port: &NetDevice, error: Error, cause: &str) -> Error {
+    pr_warn_ratelimited!("{}: cannot use {}: {}\n", name, port, cause);
+    error
+}
+
+struct Attached {
+    _ingress: Registration,
+    offload: Arc<Offload>,
+    client: Arc<dyn Client>,
+}
+
+impl Attached {
+    fn is_on(&self, port: &NetDevice) -> bool {
+        ptr::eq(&*self.offload.port().device, port)
+    }
+}
+
+/// The adapters that have their ports. It changes only under RTNL.
+#[pin_data]
+pub(super) struct Attachments {
+    #[pin]
+    list: Mutex<KVec<Attached>>,
+}
+
+impl Attachments {
+    pub(super) fn new() -> Result<Arc<Self>> {
+        Arc::pin_init(
+            pin_init!(Self { list <- new_mutex!(KVec::new()) }),
+            GFP_KERNEL,
+        )
+    }
+
+    /// Hooks an adapter's port. It takes RTNL.
+    pub(super) fn attach(
+        self: &Arc<Self>,
+        offload: &Arc<Offload>,
+        client: Arc<dyn Client>,
+    ) -> Result<Attachment> {
+        let (name, port) = (&*offload.stats().name, offload.port());
+        let rtnl = lock_rtnl();
+        let mut list = self.list.lock();
+        if list.iter().any(|other| other.is_on(&port.device)) {
+            return Err(refuse(
+                name,
+                &port.device,
+                EEXIST,
+                "it has an adapter already",
+            ));
+        }
+        check_port(name, &port.device)?;
+        list.reserve(1, GFP_KERNEL)?;
+        let attached = Attached {
+            // Last, so that the administrator's ingress rules apply.
+            _ingress: Registration::at_ingress(&port.device, netfilter::LAST, port.clone(), &rtnl)?,
+            offload: offload.clone(),
+            client,
+        };
+        offload.attach()?;
+        list.push(attached, GFP_KERNEL)?;
+        Ok(Attachment {
+            offload: offload.clone(),
+            all: self.clone(),
+        })
+    }
+
+    /// Detaches the adapter that `matches` accepts. The caller holds RTNL.
+    fn detach(&self, matches: impl Fn(&Attached) -> bool) -> Option<Attached> {
+        let mut list = self.list.lock();
+        let index = list.iter().position(matches)?;
+        let attached = list.remove(index).ok()?;
+        attached.offload.detach();
+        Some(attached)
+    }
+
+    /// Detaches the adapter of a device that is leaving, or has joined a bond or a bridge.
+    pub(super) fn review(&self, device: &NetDevice, event: Event) {
+        let is_lost = |attached: &Attached| {
+            attached.is_on(device)
+                && match event {
+                    Event::Unregister => true,
+                    Event::ChangeUpper => {
+                        check_port(&attached.offload.stats().name, device).is_err()
+                    }
+                    _ => false,
+                }
+        };
+        if let Some(attached) = self.detach(is_lost) {
+            attached.client.port_removed();
+        }
+    }
+}
+
+/// Keeps a port hooked until it is dropped, which takes RTNL, or the port leaves.
+pub(super) struct Attachment {
+    offload: Arc<Offload>,
+    all: Arc<Attachments>,
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        // Under RTNL, so that the notifier is never left with the last reference to the adapter.
+        let _rtnl = lock_rtnl();
+        self.all
+            .detach(|attached| Arc::ptr_eq(&attached.offload, &self.offload));
+    }
+}

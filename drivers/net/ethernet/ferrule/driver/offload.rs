@@ -1,0 +1,215 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The parts of an adapter that its listeners and connections work with.
+
+use super::{
+    claims::Inlet,
+    client::Owned,
+    connection::Connection,
+    engine::Engine,
+    engines::EngineShare,
+    ids::IdTable,
+    l2t,
+    listener::Listener,
+    port::Port,
+    reservations::{
+        Reservation,
+        Reservations, //
+    },
+    stats::{
+        Counters,
+        Stats, //
+    },
+};
+use crate::protocol::{
+    headers::is_link_local,
+    limits::{
+        MAX_CONNECTIONS,
+        MAX_LISTENERS, //
+    },
+};
+use core::net::{
+    IpAddr,
+    SocketAddr, //
+};
+use kernel::{
+    prelude::*,
+    sync::{
+        aref::ARef,
+        atomic::Relaxed,
+        rcu,
+        Arc, //
+    },
+};
+use rdma_support::{
+    net::{
+        IpDevice,
+        NetDevice,
+        NetRef,
+        Owner,
+        Socket, //
+    },
+    work::Queue, //
+};
+
+/// Dropping it sleeps and takes RTNL. Whoever has a socket in the engine holds a reference.
+#[pin_data]
+pub(super) struct Offload {
+    #[pin]
+    pub(super) stids: IdTable<Listener>,
+    #[pin]
+    pub(super) tids: IdTable<Connection>,
+    pub(super) l2t: Arc<l2t::Table>,
+    pub(super) reservations: Arc<Reservations>,
+    pub(super) control_queue: Queue,
+    pub(super) data_queue: Queue,
+    pub(super) inlet: Arc<Inlet>,
+    /// The adapter's device in the engine, to which its sockets are bound.
+    device: IpDevice<Port>,
+}
+
+impl Offload {
+    pub(super) fn new(
+        port: &NetDevice,
+        engine: EngineShare,
+        stats: Arc<Stats>,
+        control_queue: &Queue,
+        data_queue: &Queue,
+    ) -> Result<Arc<Self>> {
+        let (net, claims) = (engine.net.clone(), engine.claims.clone());
+        let driver = Port::new(port, engine, stats.clone())?;
+        let device = IpDevice::new(NetRef::clone(&net), c"engine%d", driver)?;
+        net.route(&device)?;
+        let inlet = Inlet {
+            port: port.ifindex(),
+            device: device.ifindex(),
+            stats: stats.clone(),
+        };
+        let offload = try_pin_init!(Self {
+            stids <- IdTable::new(MAX_LISTENERS),
+            tids <- IdTable::new(MAX_CONNECTIONS),
+            l2t: l2t::Table::new(stats)?,
+            reservations: Reservations::new(claims)?,
+            control_queue: Queue::clone(control_queue),
+            data_queue: Queue::clone(data_queue),
+            inlet: Arc::new(inlet, GFP_KERNEL)?,
+            device,
+        });
+        Arc::pin_init(offload, GFP_KERNEL)
+    }
+
+    #[inline]
+    pub(super) fn port(&self) -> &Arc<Port> {
+        self.device.driver()
+    }
+
+    pub(super) fn engine(&self) -> &Engine {
+        &self.port().engine
+    }
+
+    pub(super) fn stats(&self) -> &Arc<Stats> {
+        &self.inlet.stats
+    }
+
+    pub(super) fn counters(&self) -> &Counters {
+        &self.stats().counters
+    }
+
+    /// Returns the host's namespace, unless the port has left it.
+    pub(super) fn host(&self) -> Result<NetRef> {
+        let net = self.port().device.net(&rcu::read_lock()).try_hold();
+        net.filter(|net| net.cookie() == self.engine().host_cookie)
+            .ok_or(ENODEV)
+    }
+
+    /// Returns the owner that the host's firewall is to see.
+    pub(super) fn owner(&self, owned: Owned, local: IpAddr) -> Result<Owner> {
+        match owned {
+            Owned::ByCaller => Owner::current(&self.host()?, local.is_ipv6()),
+            Owned::ByKernel => Ok(self.engine().kernel.clone()),
+        }
+    }
+
+    /// Returns the port, or the VLAN on it, that has a local address.
+    pub(super) fn device_with(&self, address: IpAddr) -> Result<ARef<NetDevice>> {
+        let rcu = rcu::read_lock();
+        let device = self.port().device_with(address, &rcu);
+        device.map(ARef::from).ok_or(EADDRNOTAVAIL)
+    }
+
+    /// Reserves a port in the host's TCP, with the current task's rights.
+    pub(super) fn reserve(&self, local: SocketAddr, to_listen: bool) -> Result<Reservation> {
+        let device = match local.ip().is_unspecified() {
+            true => self.port().device.clone(),
+            false => self.device_with(local.ip())?,
+        };
+        let (host, vrf) = (self.host()?, device.vrf_index(&rcu::read_lock()));
+        if !host.may_bind(local.port()) {
+            return Err(EACCES);
+        }
+        self.engine().net.copy_sysctls(&host);
+        // A wildcard on one device leaves the number to the RDMA devices of other ports.
+        let on_device = local.ip().is_unspecified() || is_link_local(local.ip()) || vrf != 0;
+        let ifindex = if on_device { device.ifindex() } else { 0 };
+        self.reservations
+            .reserve(&host, local, ifindex, vrf)
+            .and_then(|reservation| match to_listen {
+                true => reservation.set_exclusive(true).map(|()| reservation),
+                false => Ok(reservation),
+            })
+            .inspect_err(|error| {
+                if *error == EADDRINUSE {
+                    self.counters().port_conflicts.inc();
+                }
+            })
+    }
+
+    /// Gives an address the scope that it has in the engine.
+    pub(super) fn in_engine(&self, address: SocketAddr) -> SocketAddr {
+        scoped(address, self.inlet.device)
+    }
+
+    /// Makes one of the engine's sockets, on a reserved port.
+    pub(super) fn socket(&self, reservation: &Reservation, tos: u8) -> Result<Socket> {
+        let local = self.in_engine(reservation.local());
+        Socket::transparent(&self.engine().net, local, self.inlet.device, tos)
+    }
+
+    /// Refuses new listeners and connections, and starts to abort those that exist.
+    pub(super) fn abort_all(&self) {
+        self.stids.close();
+        self.tids.close();
+        self.tids.for_each(|connection| connection.fail(ENODEV));
+    }
+
+    /// Has the engine's demux find the adapter. The caller holds RTNL.
+    pub(super) fn attach(&self) -> Result {
+        if self.host().is_err() || self.port().device.ifindex() != self.inlet.port {
+            return Err(ENODEV);
+        }
+        let inlets = &self.engine().claims.inlets;
+        inlets.insert(self.inlet.port, self.inlet.clone(), GFP_KERNEL)
+    }
+
+    /// Lets go of everything in the port's namespace.
+    pub(super) fn detach(&self) {
+        self.port().attached.store(false, Relaxed);
+        self.engine().claims.inlets.remove(&self.inlet.port);
+        self.abort_all();
+        self.engine().time_wait.forget(&self.inlet);
+        self.reservations.close();
+    }
+}
+
+/// Gives a link-local address the scope of a device.
+pub(super) fn scoped(mut address: SocketAddr, ifindex: i32) -> SocketAddr {
+    if let (true, SocketAddr::V6(v6)) = (is_link_local(address.ip()), &mut address) {
+        v6.set_scope_id(ifindex as u32);
+    }
+    address
+}
+
+/// Returns an address as it is on the wire: without a scope, and IPv4 as IPv4.
+pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}

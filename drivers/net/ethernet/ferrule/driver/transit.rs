@@ -1,0 +1,352 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! How one connection's segments cross the host: their owner, their route, and the way they take.
+//!
+//! The route is looked up and kept as a TCP socket's would be. The L2 table only adds the Ethernet
+//! header that lets a segment take the direct way.
+
+use super::l2t;
+use crate::protocol::{
+    headers::{
+        Segment,
+        Tuple, //
+    },
+    way::Way, //
+};
+use core::net::IpAddr;
+use kernel::{
+    prelude::*,
+    sync::{
+        rcu,
+        Arc, //
+    },
+};
+use rdma_path::{
+    NextHop,
+    PathState, //
+};
+use rdma_support::{
+    net::{
+        netfilter::Packet,
+        Dst,
+        Flow,
+        MacAddr,
+        NetDevice,
+        Owner,
+        Route,
+        Skb, //
+    },
+    new_spinlock_bh,
+    sync::SpinLockBh, //
+};
+
+/// Returns the route lookup of a socket of `owner`, for a tuple with a scope.
+pub(super) fn flow_of(tuple: &Tuple, scope: i32, owner: &Owner) -> Flow {
+    Flow {
+        source: tuple.local,
+        destination: tuple.peer,
+        is_tcp: true,
+        ifindex: if scope != 0 {
+            scope
+        } else {
+            owner.bound_device()
+        },
+        tos: 0,
+        mark: owner.mark(),
+        uid: owner.uid(),
+        hash: 0,
+    }
+}
+
+/// Returns `flow` with what the engine's TCP has put on a segment. A mark there is the one that the
+/// caller's SYN had, under `tcp_fwmark_accept`.
+#[inline]
+pub(super) fn flow_for(flow: &Flow, skb: &Skb<'_>, segment: &Segment) -> Flow {
+    const ECN_BITS: u8 = 3;
+    Flow {
+        tos: segment.tos & !ECN_BITS,
+        mark: if skb.mark() != 0 {
+            skb.mark()
+        } else {
+            flow.mark
+        },
+        hash: skb.hash(),
+        ..*flow
+    }
+}
+
+/// Looks a route up, and refuses those that TCP refuses.
+pub(super) fn find_route(
+    flow: &Flow,
+    port: &NetDevice,
+    owner: &Owner,
+    rcu: &rcu::Guard,
+) -> Result<Route> {
+    let route = flow.route(port.net(rcu), Some(owner))?;
+    (route.is_unicast() || route.is_local())
+        .then_some(route)
+        .ok_or(ENETUNREACH)
+}
+
+/// Returns the device and the gateway of a route.
+pub(super) fn exit_of(route: &Dst, rcu: &rcu::Guard) -> (i32, Option<IpAddr>) {
+    (route.device(rcu).ifindex(), route.gateway())
+}
+
+struct KnownRoute {
+    route: Route,
+    exit: (i32, Option<IpAddr>),
+    /// It leaves the Ethernet port, which has the local address, and adds nothing to a packet.
+    is_plain: bool,
+}
+
+struct State {
+    /// Gone at the connection's end, after which nothing here holds the namespace.
+    owner: Option<Owner>,
+    flow: Flow,
+    route: Option<KnownRoute>,
+    /// The MTU that the connection's TCP has been given.
+    mtu: u32,
+    l2t: Option<Arc<l2t::Entry>>,
+    /// The L2T entry's value.
+    hop: Option<NextHop>,
+    ways: Ways,
+}
+
+/// The ways that a connection's last segments took.
+#[derive(Clone, Copy)]
+pub(super) struct Ways {
+    pub(super) inbound: Way,
+    pub(super) outbound: Way,
+}
+
+impl State {
+    /// Has `route` hold the current route. Returns whether that took a lookup.
+    #[inline]
+    fn refresh(&mut self, port: &NetDevice, rcu: &rcu::Guard) -> Result<bool> {
+        if self
+            .route
+            .as_ref()
+            .is_some_and(|known| known.route.is_current())
+        {
+            return Ok(false);
+        }
+        self.route = None;
+        let owner = self.owner.as_ref().ok_or(ENOTCONN)?;
+        let route = find_route(&self.flow, port, owner, rcu)?;
+        let exit = exit_of(&route, rcu);
+        let is_plain = exit.0 == port.ifindex()
+            && port.is_ethernet()
+            && route.is_unicast()
+            && !route.encapsulates()
+            && port.has_address(self.flow.source.ip(), rcu);
+        self.route = Some(KnownRoute {
+            route,
+            exit,
+            is_plain,
+        });
+        Ok(true)
+    }
+}
+
+/// How a segment is to leave.
+pub(super) enum Departure<'a> {
+    Direct {
+        skb: Skb<'a>,
+        to: MacAddr,
+        from: MacAddr,
+    },
+    Host {
+        skb: Skb<'a>,
+        route: &'a Dst,
+    },
+}
+
+/// What the control job has to bring TCP and the L2 table into line with.
+pub(super) struct Review {
+    pub(super) flow: Flow,
+    pub(super) route: Route,
+    /// The MTU has become smaller, so segments in flight may have been too large.
+    pub(super) shrank: bool,
+    pub(super) mtu: u32,
+}
+
+#[pin_data]
+pub(super) struct Transit {
+    #[pin]
+    state: SpinLockBh<State>,
+}
+
+impl Transit {
+    pub(super) fn new(flow: Flow, owner: Owner) -> impl PinInit<Self> {
+        pin_init!(Self {
+            state <- new_spinlock_bh!(State {
+                owner: Some(owner),
+                flow,
+                route: None,
+                mtu: 0,
+                l2t: None,
+                hop: None,
+                ways: Ways { inbound: Way::Host, outbound: Way::Host },
+            }),
+        })
+    }
+
+    /// Makes a segment ready to leave, directly only if `may_be_direct`.
+    ///
+    /// It calls `needs_review` if the route has changed in a way that the control job must see to.
+    #[inline]
+    pub(super) fn depart<'a>(
+        &self,
+        skb: Skb<'a>,
+        segment: &Segment,
+        port: &NetDevice,
+        may_be_direct: bool,
+        needs_review: impl FnOnce(),
+        rcu: &'a rcu::Guard,
+    ) -> Result<Departure<'a>> {
+        let state = &mut *self.state.lock();
+        let flow = flow_for(&state.flow, &skb, segment);
+        let (old, new) = (&state.flow, &flow);
+        if (old.tos, old.mark, old.hash) != (new.tos, new.mark, new.hash) {
+            (state.flow, state.route) = (flow, None);
+        }
+        if let Some(l2t) = &state.l2t {
+            l2t.note_use(&skb);
+        }
+        let last_exit = state.route.as_ref().map(|known| known.exit);
+        let is_new = state.refresh(port, rcu)?;
+        let (known, owner) = state
+            .route
+            .as_ref()
+            .zip(state.owner.as_ref())
+            .ok_or(ENOTCONN)?;
+        let route = known.route.peek(rcu);
+        let hop = state
+            .hop
+            .filter(|hop| (hop.ifindex, hop.gateway) == known.exit);
+        let has_moved = is_new && last_exit != Some(known.exit) && hop.is_none();
+        if has_moved || route.mtu() != state.mtu {
+            needs_review();
+        }
+
+        let skb = skb.fit_to(route, flow.mark)?;
+        let departure = match hop.filter(|_| may_be_direct && known.is_plain) {
+            Some(hop) => Departure::Direct {
+                skb,
+                to: MacAddr(hop.dst_mac),
+                from: MacAddr(hop.src_mac),
+            },
+            None => Departure::Host {
+                skb: skb.sent_by(owner)?,
+                route,
+            },
+        };
+        state.ways.outbound = match departure {
+            Departure::Direct { .. } => Way::Direct,
+            Departure::Host { .. } => Way::Host,
+        };
+        Ok(departure)
+    }
+
+    /// Returns whether a segment that has come in on the port may skip the host's routing.
+    ///
+    /// It may if the way back is a plain route out of that port: the address is then still the
+    /// host's, and no reverse-path filter can object.
+    #[inline]
+    pub(super) fn admits_directly(&self) -> bool {
+        let mut state = self.state.lock();
+        let route = state.route.as_ref();
+        let is_plain = route.is_some_and(|known| known.is_plain && known.route.is_current());
+        if is_plain {
+            state.ways.inbound = Way::Direct;
+        }
+        is_plain
+    }
+
+    /// Shows the host's input hooks the connection's owner.
+    #[inline]
+    pub(super) fn introduce(&self, packet: &mut Packet<'_>) {
+        if let Some(owner) = &self.state.lock().owner {
+            packet.set_owner(owner);
+        }
+    }
+
+    /// Makes the checks that TCP makes of a segment that has come by the host's way.
+    #[inline]
+    pub(super) fn admits(&self, skb: &mut Skb<'_>) -> bool {
+        let mut state = self.state.lock();
+        state.ways.inbound = Way::Host;
+        skb.may_reach(state.owner.as_ref())
+    }
+
+    /// Returns the current route, whose MTU the caller gives to TCP.
+    pub(super) fn review(&self, port: &NetDevice) -> Result<Review> {
+        let (rcu, mut state) = (rcu::read_lock(), self.state.lock());
+        state.refresh(port, &rcu)?;
+        let route = state.route.as_ref().ok_or(ENOTCONN)?.route.clone();
+        let mtu = route.mtu();
+        Ok(Review {
+            flow: state.flow,
+            shrank: mtu < core::mem::replace(&mut state.mtu, mtu),
+            route,
+            mtu,
+        })
+    }
+
+    /// Takes the MTU from an ICMP error.
+    pub(super) fn report_mtu(&self, mtu: u32, rcu: &rcu::Guard) {
+        let state = self.state.lock();
+        if let Some((known, owner)) = state.route.as_ref().zip(state.owner.as_ref()) {
+            rdma_path::report_mtu(&known.route, &state.flow, owner, mtu, rcu);
+        }
+    }
+
+    /// Takes an ICMP redirect that came in on `device`.
+    pub(super) fn report_redirect(&self, device: &NetDevice, packet: &[u8]) {
+        if let Some(l2t) = self.l2t() {
+            l2t.with_path(|path| path.report_redirect(device, packet));
+        }
+    }
+
+    /// Gives the connection to the process that accepts it, if it has no user yet.
+    pub(super) fn adopt(&self, owner: impl FnOnce() -> Result<Owner>) -> Result {
+        let is_orphan = |state: &State| state.owner.as_ref().is_some_and(|it| !it.has_user());
+        if !is_orphan(&self.state.lock()) {
+            return Ok(());
+        }
+        let (owner, mut state) = (owner()?, self.state.lock());
+        if is_orphan(&state) {
+            (state.flow.uid, state.route, state.owner) = (owner.uid(), None, Some(owner));
+        }
+        Ok(())
+    }
+
+    pub(super) fn l2t(&self) -> Option<Arc<l2t::Entry>> {
+        self.state.lock().l2t.clone()
+    }
+
+    /// Starts to use an L2T entry, or stops.
+    pub(super) fn set_l2t(&self, entry: Option<Arc<l2t::Entry>>) {
+        let mut state = self.state.lock();
+        (state.l2t, state.hop) = (entry, None);
+    }
+
+    /// Takes the L2T entry's value.
+    pub(super) fn set_next_hop(&self, path: PathState) {
+        self.state.lock().hop = match path {
+            PathState::Ready(hop) => Some(hop),
+            _ => None,
+        };
+    }
+
+    pub(super) fn ways(&self) -> Ways {
+        self.state.lock().ways
+    }
+
+    /// Lets go of everything that holds the host's namespace.
+    pub(super) fn close(&self) {
+        let mut state = self.state.lock();
+        (state.owner, state.route) = (None, None);
+    }
+}

@@ -1,0 +1,278 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""The two ways between port and engine, and the networks that only the host's way can serve."""
+
+import fcntl
+import os
+import re
+import select
+import socket
+import struct
+import threading
+
+from lib import gateways
+from lib.adapter import (
+    add_rules,
+    check_flows,
+    host_socket,
+    table,
+    tcp_flow,
+    tcp_listener,
+    unseen_by_host,
+    ways,
+)
+from lib.cm_shell import Shell
+from lib.gateways import sysctl
+from lib.host import MAIN, Namespace, unprivileged
+from lib.iwarp import Rig, check_sends, connect_apps, counted, counter, start_app
+from lib.ktap import case, defer, equal, main, note, scope, wait_until
+from lib.paths import Pinger
+from lib.rdma import Node, add_device, free_port, veth_pair, wait_for_listener
+from lib.twins import USER
+
+WAY_COUNTERS = {
+    "direct": ("demux_ingress", "tx_direct"),
+    "host": ("demux_backstop", "tx_by_host_route"),
+}
+STATEFUL = "filter hook input priority 0; ct state established accept"
+
+
+def packets(host, name):
+    """Returns the counts of a table's rules."""
+    return [
+        int(count)
+        for count in re.findall(r"packets (\d+)", host.tool(f"nft list table inet {name}"))
+    ]
+
+
+@case(each=[(4, 3)], debug=True)
+@case(each=[(4, 50), (6, 50)], long=True, timeout=900)
+def connection_changes_ways_under_verified_traffic(family, rounds):
+    client, server = nodes = veth_pair("ferrule", "ferrule")
+
+    def check_way(way):
+        wait_until(lambda: [ways(node) for node in nodes] == [(way, way)] * 2, f"the {way} way")
+        before = {name: counter(client, name) for names in WAY_COUNTERS.values() for name in names}
+        pinger.goes_on()
+        moved = {name for name, count in before.items() if counter(client, name) > count}
+        equal(moved, set(WAY_COUNTERS[way]), "counters that moved")
+
+    with unseen_by_host(*nodes):
+        pinger = Pinger(client, server, family, size=20000)
+        for _ in range(rounds):
+            check_way("direct")
+            with scope():
+                for node in nodes:
+                    add_rules(node.host, STATEFUL)
+                check_way("host")
+        check_way("direct")
+    note(f"{pinger.pings()} pings, {counter(client, 'tcp_retransmits')} retransmissions")
+    equal(
+        [counter(node, "tx_drops") + counter(node, "demux_policy_drops") for node in nodes], [0, 0]
+    )
+
+
+class Queue:
+    """Accepts what a firewall gives to userspace in queue 0, and counts it."""
+
+    NETLINK_NETFILTER, PACKET, VERDICT, CONFIG = 12, 3 << 8, 3 << 8 | 1, 3 << 8 | 2
+
+    def __init__(self, host):
+        self._socket = host_socket(host, socket.AF_NETLINK, socket.SOCK_RAW, self.NETLINK_NETFILTER)
+        bind, copy_metadata = bytes([1, 0, 0, 0]), bytes([0, 0, 0, 0, 1])
+        self._send(self.CONFIG, 1, bind)
+        self._send(self.CONFIG, 2, copy_metadata)
+        self.count, done = 0, threading.Event()
+        thread = threading.Thread(target=self._serve, args=[done])
+        thread.start()
+        defer(thread.join)
+        defer(done.set)
+
+    def _send(self, kind, attribute, value):
+        body = (
+            bytes(4) + struct.pack("HH", 4 + len(value), attribute) + value + bytes(-len(value) % 4)
+        )
+        self._socket.send(struct.pack("IHHII", 16 + len(body), kind, 1, 0, 0) + body)
+
+    def _serve(self, done):
+        while not done.is_set():
+            if select.select([self._socket], [], [], 0.1)[0]:
+                message = self._socket.recv(4096)
+                if struct.unpack_from("H", message, 4) == (self.PACKET,):
+                    self.count += 1
+                    self._send(self.VERDICT, 2, struct.pack("!I", 1) + message[24:28])
+
+
+@case(debug=True)
+def hooks_that_follow_the_adapters_see_its_segments():
+    """Of two hooks with the highest priority, the older one comes last."""
+    plain, node = veth_pair(None, None)
+    name = add_rules(
+        node.host, "filter hook input priority 2147483647; meta l4proto tcp counter queue"
+    )
+    rig, queue = Rig(nodes=(plain, node.attach("ferrule"))), Queue(node.host)
+    with unseen_by_host(node):
+        for role in "initiator", "responder":
+            rig.establish(role).check_traffic()
+    wait_until(lambda: 0 < counter(node, "tcp_in_segs") == queue.count, "each segment to be queued")
+    assert packets(node.host, name)[0] >= queue.count - 1
+
+
+@case()
+def kernel_consumer_does_not_take_on_its_callers_user():
+    MAIN.ip("link add own up type dummy", "address add 10.4.0.1/24 dev own")
+    defer(MAIN.ip, "link delete own")
+    add_device(MAIN, "ferrule", "own")
+    rules = "ip daddr 10.4.0.1 counter; meta skuid 0 ip daddr 10.4.0.1 counter"
+    name, shell = add_rules(MAIN, f"filter hook output priority 0; {rules}"), Shell("10.4.0.1")
+    shell.establish(shell.listen()[1])
+    sent, as_root = packets(MAIN, name)
+    assert sent and not as_root, (sent, as_root)
+
+
+@case()
+def late_device_gives_a_listeners_connections_to_its_user():
+    """Root's link add repeats the wildcard listen on the new device."""
+    client, server = veth_pair("ferrule", None)
+    server.host.ip("link add first type dummy")
+    add_device(server.host, "ferrule", "first")
+    port = free_port()
+    listener = server.host.spawn(f"{unprivileged()} rping -s -a 0.0.0.0 -p {port} -C 3")
+    wait_for_listener(server.host, port, listener)
+    server.attach("ferrule")
+    unprivileged()
+    rules = f"meta skuid 0 meta l4proto tcp counter; meta skuid {USER} counter"
+    name = add_rules(server.host, f"filter hook output priority 0; {rules}")
+    client.host.run(f"rping -c -a {server.ip4} -p {port} -C 3")
+    as_root, as_user = packets(server.host, name)
+    assert as_user and not as_root, (as_root, as_user)
+
+
+@case()
+def masqueraded_container_keeps_a_port_that_rdma_takes_too():
+    rig, container = Rig(nodes=veth_pair(None, "ferrule")), Namespace("container")
+    host = rig.node.host
+    host.ip(
+        f"link add dock up type veth peer eth0 netns {container.name}",
+        "address add 172.17.0.1/24 dev dock",
+    )
+    container.ip(
+        "address add 172.17.0.2/24 dev eth0", "link set eth0 up", "route add default via 172.17.0.1"
+    )
+    sysctl(host, ipv4__ip_forward=1)
+    add_rules(host, "nat hook postrouting priority 100; ip saddr 172.17.0.0/24 masquerade")
+    near, far = tcp_flow(container, tcp_listener(rig.plain.host, rig.plain.ip4), rig.plain.ip4)
+    port = far.getpeername()[1]
+    rig.app.listen("0.0.0.0", port)
+    rig.establish("responder", port=port).check_traffic()
+    check_flows(near, far)
+
+
+@case()
+def multipath_route_spreads_connections_and_avoids_a_dead_gateway():
+    site = gateways.Site("ferrule", peers=("remote",))
+    client, hops = site.client.host, " ".join(f"nexthop via {it.ip4}" for it in site.gateways)
+    sysctl(client, ipv4__fib_multipath_hash_policy=1, ipv4__fib_multipath_use_neigh=1)
+    client.ip(f"route replace {gateways.FAR[4]} {hops}")
+    apps = [start_app(node) for node in (site.client, site.remote)]
+
+    def next_hops():
+        return {row["next_hop"].split()[0] for row in table(site.client, "l2t")}
+
+    def connect():
+        check_sends(*connect_apps(*apps, site.remote.ip4), size=100)
+        return next_hops()
+
+    wait_until(lambda: connect() == {it.mac for it in site.gateways}, "both gateways' use", 60)
+    # The remote host answers through the first gateway, so the second is the one to go.
+    site.gateways[1].host.ip("address flush dev near")
+    site.retire(site.gateways[1], 4)
+    gateways.tune_neighbours(site.client, 4, mcast_solicit=1, retrans_time_ms=100)
+    client.ip("neigh flush dev eth0")
+    client.run(f"ping -c 1 -W 0.5 {site.gateways[1].ip4}", check=False)
+    for _ in range(6):
+        connect()
+
+
+@case()
+def address_on_a_dummy_device_is_reached_by_the_uplink():
+    client, uplink = veth_pair("ferrule", None)
+    uplink.host.ip("link add service up type dummy", "address add 10.8.0.2/32 dev service")
+    client.host.ip(f"route add 10.8.0.2 via {uplink.ip4}")
+    server = Node(uplink.host, "service", "10.8.0.2", "").attach("ferrule")
+    with unseen_by_host(client, server):
+        check_sends(*connect_apps(start_app(client), start_app(server), server.ip4))
+
+
+@case()
+def tun_device_is_a_port():
+    set_interface, tun_without_header = 0x400454CA, 0x1001
+    MAIN.run("modprobe tun")
+    nodes, files = [], []
+    for number in 1, 2:
+        host = Namespace("vpn")
+        with host.entered():
+            files.append(os.open("/dev/net/tun", os.O_RDWR))
+        defer(os.close, files[-1])
+        fcntl.ioctl(files[-1], set_interface, struct.pack("16sH22x", b"tun0", tun_without_header))
+        host.ip(f"address add 10.3.0.{number}/24 dev tun0", "link set tun0 up")
+        nodes.append(Node(host, "tun0", f"10.3.0.{number}", ""))
+
+    def carry():
+        while not done.is_set():
+            for file in select.select(files, [], [], 0.1)[0]:
+                os.write(files[1 - files.index(file)], os.read(file, 1 << 16))
+
+    done, thread = threading.Event(), threading.Thread(target=carry)
+    thread.start()
+    defer(thread.join)
+    defer(done.set)
+    apps = [start_app(node.attach("ferrule")) for node in nodes]
+    with unseen_by_host(*nodes):
+        check_sends(*connect_apps(*apps, nodes[1].ip4))
+    guids = re.findall(r"node_guid (\S+)", MAIN.tool("rdma dev"))
+    equal(len(set(guids)), len(guids), "distinct GUIDs")
+
+
+@case()
+def two_ends_on_one_host_need_no_carrier():
+    plain, node = veth_pair(None, "ferrule")
+    apps = [start_app(node) for _ in range(2)]
+    older = connect_apps(*apps, node.ip4)
+    plain.host.ip("link set eth0 down")
+    for pair in older, connect_apps(*apps, node.ip4):
+        check_sends(*pair)
+
+
+@case()
+def second_port_in_one_ipv6_subnet_is_usable():
+    site = gateways.Site("ferrule", peers=("neighbour",))
+    second = site.add_port(site.client.host, "eth1", "near", 9)
+    apps = [start_app(node) for node in (second, site.neighbour)]
+    with counted(second, "cpl_act_establish"), counted(second, "cpl_pass_establish"):
+        check_sends(*connect_apps(*apps, site.neighbour.ip6, source=(second.ip6, 0)))
+        check_sends(*connect_apps(*reversed(apps), second.ip6))
+
+
+@case(debug=True)
+def connection_outlives_its_vlan():
+    nodes = veth_pair("ferrule", "ferrule")
+
+    def add_vlan(number):
+        nodes[number].host.ip(
+            "link add vlan link eth0 up type vlan id 7",
+            f"address add 10.7.0.{number + 1}/24 dev vlan",
+        )
+
+    for number in 0, 1:
+        add_vlan(number)
+    apps, port = [start_app(node) for node in nodes], free_port()
+    apps[1].listen("10.7.0.2", port)
+    older = connect_apps(*apps, "10.7.0.2", port=port)
+    nodes[1].host.ip("link delete vlan")
+    add_vlan(1)
+    for pair in older, connect_apps(*apps, "10.7.0.2", port=port):
+        check_sends(*pair)
+
+
+main()

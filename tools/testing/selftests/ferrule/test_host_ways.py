@@ -115,7 +115,7 @@ def hooks_that_follow_the_adapters_see_its_segments():
         for role in "initiator", "responder":
             rig.establish(role).check_traffic()
     wait_until(lambda: 0 < counter(node, "tcp_in_segs") == queue.count, "each segment to be queued")
-    assert packets(node.host, name)[0] >= queue.count - 1
+    assert queue.count <= packets(node.host, name)[0]
 
 
 @case()

@@ -84,6 +84,7 @@ class Pinger:
         self.server, port = rping_server(server, family, f"-S {size}")
         self.client = client.host.spawn(
             f"exec stdbuf -oL rping -c -a {server.address(family)} -p {port} -S {size} -vV"
+            " > >(stdbuf -oL cut -c -80)"
         )
         self.goes_on()
 

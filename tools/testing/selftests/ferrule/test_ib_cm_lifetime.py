@@ -49,12 +49,12 @@ def many_ucmatose_pairs_at_once():
     runs = [server.host.spawn(f"ucmatose -b {server.ip4} -c 32 -C 1 -p {port}") for port in ports]
     for port, run in zip(ports, runs):
         wait_for_listener(server.host, port, run)
-    handles, started = ib_cm_counter("handles_created"), time.monotonic()
+    handles = ib_cm_counter("handles_created")
     runs += [client.host.spawn(f"ucmatose -s {server.ip4} -c 32 -C 1 -p {port}") for port in ports]
     for run in runs:
         assert "return status 0" in run.wait(120) and "error" not in run.output, run.output
-    # One for each side, made anew each second at the most.
-    assert ib_cm_counter("handles_created") - handles <= 2 * (time.monotonic() - started + 2)
+    # A connection's messages carry its own flow label, which rxe keeps only in the handle.
+    assert ib_cm_counter("handles_created") - handles >= 32 * len(ports)
     for node, kind in (client, "rep"), (server, "req"), (server, "rtu"):
         counts = [cm_counter(node.device, f"cm_rx_{of}/{kind}") for of in ("msgs", "duplicates")]
         equal(counts[0] - counts[1], 32 * len(ports), kind)

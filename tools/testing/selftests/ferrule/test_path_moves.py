@@ -8,38 +8,15 @@ import time
 
 from lib import gateways
 from lib.adapter import add_rules, table
-from lib.gateways import FAR, Site, Tap, load_hardware_like_rxe
+from lib.gateways import Site, Tap, load_hardware_like_rxe
 from lib.kernel import set_value
 from lib.ktap import case, defer, equal, main, note, scope, shared, wait_until
+from lib.moves import MOVES, ROUTE_MOVES
 from lib.paths import PARAMETERS, Pinger, check_wire, counter, wait_for_path
 from lib.rdma import rping_server
 
 KINDS = ["rxe", "ferrule"]
 FAMILIES = [4, 6]
-
-
-def lose_route(site, family):
-    """The route goes, and comes back through the other gateway."""
-    site.client.host.ip(f"route delete {FAR[family]}")
-    if (PARAMETERS / "tracking").read_text() == "Y\n":
-        wait_for_path(site.client, site.remote, family, state="no-route")
-    gateways.move_gateway(site, family)
-
-
-# Each move, and the peer whose path it moves.
-MOVES = {
-    gateways.change_peer_mac: "neighbour",
-    gateways.change_peer_mac_silently: "neighbour",
-    gateways.change_own_mac: "neighbour",
-    gateways.flush_neighbour: "neighbour",
-    gateways.change_gateway_mac: "remote",
-    gateways.move_gateway: "remote",
-    gateways.replace_nexthop: "remote",
-    gateways.add_rule: "remote",
-    gateways.redirect: "remote",
-    lose_route: "remote",
-    gateways.fail_bond_over: "bonded",
-}
 EVERY_MOVE = list(itertools.product(KINDS, FAMILIES, MOVES))
 # Each move over each transport, with IPv4 on one and IPv6 on the other.
 USUAL = [
@@ -48,13 +25,6 @@ USUAL = [
     for number, move in enumerate(MOVES)
 ]
 # An offloaded connection follows its route by itself, and only its MAC addresses by tracking.
-ROUTE_MOVES = [
-    gateways.move_gateway,
-    gateways.replace_nexthop,
-    gateways.add_rule,
-    gateways.redirect,
-    lose_route,
-]
 NEED_TRACKING = [each for each in EVERY_MOVE if each[0] == "rxe" or each[2] not in ROUTE_MOVES]
 FEW = [("rxe", 6, gateways.move_gateway), ("ferrule", 4, gateways.change_gateway_mac)]
 
@@ -88,10 +58,6 @@ def survives(kind, family, move):
         wait_for_path(site.client, peer, family, mac=site.next_hop(peer, family).mac)
         rping.goes_on()
         check_both_ways(site, peer, family)
-
-
-case(each=USUAL)(survives)
-case(each=[each for each in EVERY_MOVE if each not in USUAL], long=True)(survives)
 
 
 def stops_without_tracking(kind, family, move):
@@ -131,7 +97,7 @@ def ferrule_does_not_wait_out_its_back_off_on_the_way(way):
             rows = table(site.client, "connections")
             return next(row for row in rows if row["peer"].startswith(f"{peer.ip4}:"))
 
-        equal(connection()["out"], way)
+        wait_until(lambda: connection()["out"] == way, f"the {way} way")
         rping.pause()
         wait_until(lambda: connection()["unacked"] == "0", "an idle connection")
         entry = f"neigh replace {peer.ip4} dev eth0 nud permanent lladdr"
@@ -155,6 +121,11 @@ def ferrule_does_not_wait_out_its_back_off_on_the_way(way):
         assert time.monotonic() - moved < 1
         rping.goes_on()
         equal(connection()["out"], way)
+
+
+# After the cases that need the direct way, which a namespace loses with its first routing rule.
+case(each=USUAL)(survives)
+case(each=[each for each in EVERY_MOVE if each not in USUAL], long=True)(survives)
 
 
 @case(each=FAMILIES)

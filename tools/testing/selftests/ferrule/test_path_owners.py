@@ -2,11 +2,9 @@
 # SPDX-License-Identifier: GPL-2.0
 """What the owner of a RoCE connection is told, and when it is told nothing."""
 
-import ctypes
 import errno
 import os
 import re
-import struct
 import traceback
 
 from lib import gateways, ucma
@@ -26,6 +24,7 @@ from lib.ktap import (
     shared,
     wait_until,
 )
+from lib.owners import PATH_MOVED, ask_for_path_events, connect, listening, qp_numbers, resolved
 from lib.paths import (
     PARAMETERS,
     Pinger,
@@ -41,48 +40,13 @@ from lib.rdma import free_port, wait_for_listener
 from lib.storage import NvmeDisk, main_pair, write_and_compare
 from lib.ucma import Event
 
-PATH_MOVED = 1
 NOBODY = 65534
-# No QP has a number this high, so the kernel cannot retarget it, as on most hardware.
-qp_numbers = iter(range(0xF00000, 0xFFFFFF))
 
 
 @shared
 def the_site():
     load_hardware_like_rxe()
     return Site("rxe")
-
-
-def ask_for_path_events(cm_id, value=b"\1\0\0\0"):
-    set_option, level_id, path_events = 14, 0, 4
-    option = ctypes.create_string_buffer(value, len(value))
-    request = (ctypes.addressof(option), cm_id.handle, level_id, path_events, len(value))
-    cm_id.channel.call(set_option, struct.pack("=QIIII", *request))
-    return cm_id
-
-
-def resolved(client, server, port, events=False):
-    caller = ucma.Channel(client.host).id()
-    if events:
-        ask_for_path_events(caller)
-    return caller.resolve_address(ucma.ip_address(server.ip4, port)).resolve_route()
-
-
-def listening(server):
-    port = free_port()
-    return ucma.Channel(server.host).id().listen(ucma.ip_address(server.ip4, port)), port
-
-
-def connect(client, server, events=False):
-    """Returns the two ids of a connection that has no QPs."""
-    listener, port = listening(server)
-    caller = resolved(client, server, port, events).connect(next(qp_numbers))
-    callee = listener.next_request()
-    callee.accept(next(qp_numbers))
-    caller.expect(Event.CONNECT_RESPONSE)
-    caller.establish()
-    callee.expect(Event.ESTABLISHED)
-    return caller, callee
 
 
 def start_server(program, peer, family):
@@ -184,17 +148,15 @@ def table_names_why_a_peer_is_unreachable():
     wait_for_path(client, peer, state="ready", mac=peer.mac)
 
 
-@case()
-def other_devices_get_one_unreachable():
-    site = the_site()
-    caller, _ = connect(site.client, site.neighbour)
+@case(debug=True)
+def qp_that_cannot_be_retargeted_ends_with_its_next_hop():
+    site, log = the_site(), KernelLog()
+    caller, callee = connect(site.client, site.neighbour)
     gateways.change_peer_mac(site)
-    equal(caller.expect(Event.UNREACHABLE).status, -errno.ETIMEDOUT)
-    # The connection to the remote host keeps the sweeps going.
-    connect(site.client, site.remote)
-    gateways.change_peer_mac(site)
-    settle()
-    equal(caller.pending(), [])
+    equal(caller.expect(Event.DISCONNECTED).status, 0)
+    callee.expect(Event.DISCONNECTED)
+    caller.expect(Event.TIMEWAIT_EXIT)
+    assert f"to {site.neighbour.ip4} at {site.neighbour.mac}" in log.text, log.text
 
 
 @case()
@@ -351,7 +313,8 @@ def name_the_qp(site, port, qp_number):
             caller.resolve_address(ucma.ip_address(site.neighbour.ip4, port)).resolve_route()
             caller.connect(qp_number).expect(Event.CONNECT_RESPONSE)
             caller.establish()
-            caller.expect(Event.UNREACHABLE)
+            # It lasts until the path has moved.
+            caller.expect(Event.DISCONNECTED)
             os._exit(0)
         except BaseException:
             note(traceback.format_exc())
@@ -382,38 +345,21 @@ def another_process_qp_is_not_retargeted():
     callee = listener.next_request()
     callee.accept(remote_qp)
     callee.expect(Event.ESTABLISHED)
+    probes = counter("probes")
     client.host.ip(f"neigh replace {peer.ip4} lladdr {new_mac()} nud permanent dev eth0")
     defer(client.host.ip, f"neigh delete {peer.ip4} dev eth0")
+    wait_until(probes, "the QP to be found to stay behind")
+    callee.disconnect()
     equal(os.waitpid(stranger, 0)[1], 0, "the stranger's status")
     check_wire(site, client, peer.ip4, peer, frames=50)
 
 
 @case(long=True)
-def idle_neighbour_outlives_the_collector():
+def namespace_goes_after_its_last_connection():
     site = the_site()
-    client, peer = site.add_host("idle", "near", 32, rdma=False), site.neighbour
-    gateways.sysctl(client.host, ipv4__neigh__eth0__gc_stale_time=1)
-    set_value("/proc/sys/net/ipv4/neigh/default/gc_thresh1", 0)
-    # The collector runs twice in this time, from its next run on.
-    set_value("/proc/sys/net/ipv4/neigh/default/base_reachable_time_ms", 500)
-
-    def make_stale(node):
-        client.host.ip(f"neigh replace {node.ip4} lladdr {node.mac} nud stale dev eth0")
-
-    def is_collected(node):
-        return not client.host.run(f"ip neigh show {node.ip4} nud all")
-
+    client = site.add_host("idle", "near", 32, rdma=False)
     with scope():
-        connect(client.attach("rxe"), peer)
-        monitor = client.host.spawn("exec ip monitor neigh")
-        make_stale(peer)
-        make_stale(site.client)
-        wait_until(lambda: is_collected(site.client), "an unused neighbour to be collected", 60)
-        monitor.wait_for(f"Deleted {site.client.ip4} ")
-        assert f"Deleted {peer.ip4} " not in monitor.output and not is_collected(peer)
-    make_stale(peer)
-    wait_until(lambda: is_collected(peer), "the released neighbour to be collected")
-
+        connect(client.attach("rxe"), site.neighbour)
     client.host.delete()
     port = f"ip link show {client.taps[0]} 2>/dev/null || true"
     wait_until(lambda: not site.switch.run(port), "the namespace to go", 8)
@@ -493,7 +439,7 @@ if DEBUG_KERNEL:
             return error
 
         errors = each_allocation_fails(attempt)
-        # The reporter, the path, its two tree nodes and the watch.
+        # The waker, the path, its two tree nodes and the watch.
         assert errors.count(errno.ENOMEM) >= 5, errors
 
 

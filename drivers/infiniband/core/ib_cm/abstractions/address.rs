@@ -335,14 +335,8 @@ impl AddressVector {
     }
 
     /// Returns the address to make a handle from, which borrows our GID entry, and its key.
-    ///
-    /// RoCE gives each connection a flow label of its own, only to spread its data over links.
-    /// Management messages go without, so that all connections to a peer share one handle.
     pub(super) fn for_management(&self) -> (bindings::rdma_ah_attr, HandleKey) {
-        let mut raw = self.0;
-        if self.is_roce() {
-            raw.grh.flow_label = 0;
-        }
+        let raw = self.0;
         let grh = &raw.grh;
         let key = HandleKey {
             link: self.link(),

@@ -305,6 +305,16 @@ unsafe extern "C" fn ib_cm_update_av(
 ///
 /// See the module's documentation.
 #[export]
+unsafe extern "C" fn ib_cm_end_connection(cm_id: *mut ib_cm_id) -> c_int {
+    // SAFETY: The caller has not destroyed the id.
+    let id = unsafe { id(cm_id) };
+    status(|| id.end())
+}
+
+/// # Safety
+///
+/// See the module's documentation.
+#[export]
 unsafe extern "C" fn ib_cm_init_qp_attr(
     cm_id: *mut ib_cm_id,
     attributes: *mut bindings::ib_qp_attr,

@@ -103,8 +103,14 @@ impl<'a> Event<'a> {
             Notice::SidrReqTimedOut => (bindings::ib_cm_event_type_IB_CM_SIDR_REQ_ERROR, true),
             Notice::Established => (bindings::ib_cm_event_type_IB_CM_USER_ESTABLISHED, false),
             Notice::TimeWaitOver => (bindings::ib_cm_event_type_IB_CM_TIMEWAIT_EXIT, false),
+            Notice::Ended => (bindings::ib_cm_event_type_IB_CM_DREP_RECEIVED, false),
         };
         let mut event = Self::new(kind, core::ptr::null_mut());
+        if notice == Notice::Ended {
+            // A handler may read the private data of a DREP.
+            static NO_PRIVATE_DATA: [u8; 224] = [0; 224];
+            event.0.private_data = NO_PRIVATE_DATA.as_ptr().cast_mut().cast();
+        }
         if timed_out {
             event.0.param.send_status = bindings::ib_wc_status_IB_WC_RESP_TIMEOUT_ERR;
         }

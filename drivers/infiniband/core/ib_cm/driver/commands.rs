@@ -207,12 +207,32 @@ impl Id {
             connection.notify(Notified::Established)
         })?;
         self.carry_out(&mut locked, &step)?;
+        self.notify_soon(&mut locked, &step, memory);
+        Ok(())
+    }
+
+    /// Ends the connection without waiting for the peer. Callable in any context.
+    pub(crate) fn end(self: &Arc<Self>) -> Result {
+        let memory = Reserved::new(GFP_ATOMIC)?;
+        let mut locked = self.lock();
+        let step = self.step(&mut locked, untraced, |connection| connection.end())?;
+        // If the DREQ cannot be sent, the peer's QP will fail by itself.
+        let _ = self.carry_out(&mut locked, &step);
+        self.notify_soon(&mut locked, &step, memory);
+        Ok(())
+    }
+
+    fn notify_soon(
+        self: &Arc<Self>,
+        locked: &mut cm_core::Locked<'_, Self>,
+        step: &Step,
+        memory: Reserved<Queued>,
+    ) {
         if let Outcome::Notify(notice) = step.outcome {
-            steps::post(&mut locked, memory.fill(Queued::Notice(notice)));
+            steps::post(locked, memory.fill(Queued::Notice(notice)));
             locked.delivery_due = true;
             self.wake();
         }
-        Ok(())
     }
 
     /// The QP has failed over, so our messages do too. Callable in any context.

@@ -5,84 +5,74 @@
 //! C header: [`include/rdma/ib_path.h`](srctree/include/rdma/ib_path.h)
 
 use super::bindings;
+use crate::protocol::{
+    policy::{
+        Action,
+        Facts, //
+    },
+    Mac, //
+};
 use core::net::IpAddr;
 use kernel::{
     error::to_result,
-    new_spinlock,
     prelude::*,
-    sync::{
-        Arc,
-        SpinLock, //
-    }, //
+    sync::Arc, //
 };
-use rdma_support::net::NetDevice;
+use rdma_support::{
+    net::NetDevice,
+    new_spinlock_bh,
+    sync::SpinLockBh, //
+};
 
 /// # Invariants
 ///
-/// `changed` may be called with `context` for as long as this is in a [`Reporter`].
+/// `wake` may be called with `context` for as long as this is in a [`Waker`].
 struct Callback {
-    changed: unsafe extern "C" fn(*mut c_void, *const bindings::rdma_path_hop),
+    wake: unsafe extern "C" fn(*mut c_void),
     context: *mut c_void,
 }
 
-// SAFETY: `rdma_cm` takes reports from any thread.
+// SAFETY: Any thread may wake an id.
 unsafe impl Send for Callback {}
 
-/// Passes reports to one connection, for as long as it watches. For process context.
+/// Has `rdma_cm` call [`Tracker::next`] for one id, for as long as that watches.
 #[pin_data]
-pub(crate) struct Reporter {
+pub(crate) struct Waker {
     #[pin]
-    callback: SpinLock<Option<Callback>>,
+    callback: SpinLockBh<Option<Callback>>,
 }
 
-impl Reporter {
-    /// Reports the next hop.
-    pub(crate) fn reachable(&self, dmac: [u8; 6], hop_limit: u8) {
-        self.report(bindings::rdma_path_hop {
-            status: 0,
-            dmac,
-            hop_limit,
-        });
-    }
-
-    /// Reports that there is none.
-    pub(crate) fn unreachable(&self, why: Error) {
-        self.report(bindings::rdma_path_hop {
-            status: why.to_errno(),
-            dmac: [0; 6],
-            hop_limit: 0,
-        });
-    }
-
-    fn report(&self, hop: bindings::rdma_path_hop) {
+impl Waker {
+    /// It does not sleep.
+    pub(crate) fn wake(&self) {
         if let Some(callback) = &*self.callback.lock() {
             // SAFETY: By the invariant. The callback does not sleep.
-            unsafe { (callback.changed)(callback.context, &hop) };
+            unsafe { (callback.wake)(callback.context) };
         }
     }
 }
 
-/// Withdraws a reporter's callback when dropped.
-struct Reporting(Arc<Reporter>);
+/// Withdraws a waker's callback when dropped.
+struct Waking(Arc<Waker>);
 
-impl Drop for Reporting {
+impl Drop for Waking {
     fn drop(&mut self) {
         *self.0.callback.lock() = None;
     }
 }
 
-/// Follows paths for `rdma_cm`.
-pub(crate) trait Tracker: 'static {
-    /// Keeps a path followed. Dropping it may sleep.
-    type Watch: Send;
-
-    /// Starts to follow a path. May sleep.
-    fn watch(
+/// Follows the path of one id, and decides for it. Making and dropping it may sleep.
+pub(crate) trait Tracker: Sized + Send + 'static {
+    /// `ends` are the source and the destination, and `mac` is the next hop that the id has.
+    fn new(
         device: &NetDevice,
-        source: IpAddr,
-        destination: IpAddr,
-        reporter: Arc<Reporter>,
-    ) -> Result<Self::Watch>;
+        ends: (IpAddr, IpAddr),
+        mac: Option<Mac>,
+        waker: Arc<Waker>,
+    ) -> Result<Self>;
+
+    /// Returns what `rdma_cm` is to do now.
+    fn next(&mut self, facts: &Facts) -> Action;
 }
 
 /// The registered [`Tracker`]. Each watch pins the module, so none is left at its exit.
@@ -103,6 +93,8 @@ impl Registration {
         let operations = bindings::rdma_path_tracker {
             owner: module.as_ptr(),
             watch: Some(watch::<T>),
+            next: Some(next::<T>),
+            covers: Some(covers),
             unwatch: Some(unwatch::<T>),
         };
         let operations = KBox::new(operations, GFP_KERNEL)?;
@@ -120,36 +112,89 @@ impl Drop for Registration {
 }
 
 /// What a `struct rdma_path_watch *` points to.
-type Watch<T> = (<T as Tracker>::Watch, Reporting);
+type Watch<T> = (T, Waking);
 
 /// # Safety
 ///
-/// The pointers must be valid, and `changed` callable with `context` until `unwatch` returns.
+/// The pointers must be valid, and `wake` callable with `context` until `unwatch` returns.
 unsafe extern "C" fn watch<T: Tracker>(
     device: *mut bindings::net_device,
     sgid: *const bindings::ib_gid,
     dgid: *const bindings::ib_gid,
-    changed: bindings::rdma_path_fn,
+    dmac: *const u8,
+    wake: bindings::rdma_path_fn,
     context: *mut c_void,
 ) -> *mut bindings::rdma_path_watch {
     // SAFETY: The caller holds the device.
     let device = unsafe { NetDevice::from_raw(device) };
     // SAFETY: Both GIDs are valid, and any bytes are.
     let (source, destination) = unsafe { ((*sgid).raw, (*dgid).raw) };
+    // SAFETY: The address has six bytes.
+    let mac = Some(unsafe { dmac.cast::<Mac>().read() }).filter(|mac| *mac != [0; 6]);
     let start = || -> Result<KBox<Watch<T>>> {
-        // INVARIANT: `Reporting` withdraws it on failure, and in `unwatch`.
-        let callback = changed.map(|changed| Callback { changed, context });
-        let reporter = pin_init!(Reporter { callback <- new_spinlock!(callback) });
-        let reporting = Reporting(Arc::pin_init(reporter, GFP_KERNEL)?);
-        let watch = T::watch(
-            device,
-            source.into(),
-            destination.into(),
-            reporting.0.clone(),
-        )?;
-        Ok(KBox::new((watch, reporting), GFP_KERNEL)?)
+        // INVARIANT: `Waking` withdraws it on failure, and in `unwatch`.
+        let callback = wake.map(|wake| Callback { wake, context });
+        let waker = pin_init!(Waker { callback <- new_spinlock_bh!(callback) });
+        let waking = Waking(Arc::pin_init(waker, GFP_KERNEL)?);
+        let ends = (source.into(), destination.into());
+        let watch = T::new(device, ends, mac, waking.0.clone())?;
+        Ok(KBox::new((watch, waking), GFP_KERNEL)?)
     };
     start().map_or_else(Error::to_ptr, |watch| KBox::into_raw(watch).cast())
+}
+
+impl From<&bindings::rdma_path_facts> for Facts {
+    fn from(raw: &bindings::rdma_path_facts) -> Self {
+        Self {
+            opted_in: raw.opted_in,
+            datagram: raw.datagram,
+            from_user: raw.from_user,
+            can_retarget: raw.can_retarget,
+            address_taken: raw.address_taken,
+            established: raw.established,
+            closing: raw.closing,
+            source_gone: raw.source_gone,
+            source_moved: raw.source_moved,
+        }
+    }
+}
+
+/// # Safety
+///
+/// `facts` must be valid.
+unsafe extern "C" fn covers(facts: *const bindings::rdma_path_facts) -> bool {
+    // SAFETY: The caller vouches for the facts.
+    Facts::from(unsafe { &*facts }).are_covered()
+}
+
+/// # Safety
+///
+/// `watch` must come from [`watch`] for the same `T`, and be in no other use. `facts` must be valid
+/// for reads, and `hop` for writes.
+unsafe extern "C" fn next<T: Tracker>(
+    watch: *mut bindings::rdma_path_watch,
+    facts: *const bindings::rdma_path_facts,
+    hop: *mut bindings::rdma_path_hop,
+) -> bindings::rdma_path_action {
+    // SAFETY: The caller lends both.
+    let ((tracker, _), facts) = unsafe { (&mut *watch.cast::<Watch<T>>(), &*facts) };
+    let mut value = bindings::rdma_path_hop::default();
+    let action = match tracker.next(&facts.into()) {
+        Action::Wait | Action::Try(_) => bindings::rdma_path_action_RDMA_PATH_WAIT,
+        Action::Readdress(next) => {
+            (value.dmac, value.hop_limit) = (next.dst_mac, next.hop_limit);
+            bindings::rdma_path_action_RDMA_PATH_READDRESS
+        }
+        Action::Retarget => bindings::rdma_path_action_RDMA_PATH_RETARGET,
+        Action::Tell(news) => {
+            value.status = news.map_or_else(|why| why.error().to_errno(), |()| 0);
+            bindings::rdma_path_action_RDMA_PATH_TELL
+        }
+        Action::End => bindings::rdma_path_action_RDMA_PATH_END,
+    };
+    // SAFETY: The caller vouches for the place.
+    unsafe { hop.write(value) };
+    action
 }
 
 /// # Safety

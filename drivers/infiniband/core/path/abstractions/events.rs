@@ -18,14 +18,15 @@ use kernel::{
     types::Opaque, //
 };
 use rdma_support::net::{
+    Neighbour,
     NetDevice,
     NetRef, //
 };
 
 /// A receiver of the events. No method may sleep.
 pub(crate) trait Listener: 'static {
-    /// Some neighbour has changed.
-    fn neighbour_changed();
+    /// An entry of ARP or of neighbour discovery has changed, or is being removed.
+    fn neighbour_changed(neighbour: &Neighbour);
 
     /// Some route, rule or nexthop is about to change.
     fn route_changing();
@@ -175,13 +176,19 @@ impl<T: Listener> Registration<T> {
         unsafe { bindings::unregister_fib_notifier(net, &raw mut (*ours).fib) };
     }
 
-    extern "C" fn on_netevent(
+    /// # Safety
+    ///
+    /// Only the chain of netevents may call this.
+    unsafe extern "C" fn on_netevent(
         _: *mut bindings::notifier_block,
         event: c_ulong,
-        _: *mut c_void,
+        subject: *mut c_void,
     ) -> c_int {
         match event.try_into() {
-            Ok(bindings::netevent_notif_type_NETEVENT_NEIGH_UPDATE) => T::neighbour_changed(),
+            Ok(bindings::netevent_notif_type_NETEVENT_NEIGH_UPDATE) => {
+                // SAFETY: The subject of this event is a neighbour, to which its sender refers.
+                unsafe { Neighbour::lend(subject.cast(), T::neighbour_changed) }
+            }
             Ok(bindings::netevent_notif_type_NETEVENT_REDIRECT) => T::route_changing(),
             _ => {}
         }

@@ -57,9 +57,9 @@ fn show_path(out: &SeqFile, path: &Path) {
         key.net_cookie
     );
     seq_print!(out, "{} {} {mtu} {users} ", state.name(), MacAddr(mac));
-    path.with_held(|held, _| match &held.neighbour {
-        Some(via) => seq_print!(out, "{} {:?}\n", via.device(), via.address()),
-        None => seq_print!(out, "{} -\n", &*held.device),
+    path.with_held(|held, rcu| match (&held.route, held.via) {
+        (Some(route), Some(via)) => seq_print!(out, "{} {via:?}\n", route.device(rcu)),
+        _ => seq_print!(out, "{} -\n", &*held.device),
     })
     .unwrap_or_else(|| seq_print!(out, "- -\n"));
 }

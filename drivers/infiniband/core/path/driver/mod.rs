@@ -3,12 +3,15 @@
 //! Joins the host's tables and events to the subscribers.
 //!
 //! Lock order: RTNL, a path's `audience` mutex, a subscriber's own locks, the table's spinlock,
-//! a path's `held` spinlock. For RoCE the subscriber's locks are the reporter's spinlock and then
-//! the id's, and the id's `handler_mutex` comes before `audience`.
+//! a path's `held` spinlock, the host's locks of neighbours, the spinlock of the hops. For RoCE the
+//! id's `handler_mutex` comes before `audience` and the list of LANs, and a LAN's spinlock before a
+//! waker's.
 
 #![forbid(unsafe_code)]
 
 mod debugfs;
+mod hops;
+mod lan;
 mod path;
 mod roce;
 mod subscription;
@@ -34,6 +37,7 @@ use kernel::{
         Arc, //
     }, //
 };
+use lan::Lans;
 use rdma_support::{
     counters,
     global::{
@@ -42,6 +46,7 @@ use rdma_support::{
     },
     net::{
         notifier,
+        Neighbour,
         NetDevice,
         Rtnl, //
     },
@@ -67,6 +72,12 @@ counters! {
         no_memory,
         /// Solicitations sent because a subscriber's packets went unanswered.
         solicitations,
+        /// Entries made in the host's table of neighbours.
+        resolutions,
+        /// Probes of next hops that a RoCE QP still uses, although the path has left them.
+        probes,
+        /// RoCE connections ended because their QP could not leave a silent next hop.
+        ended,
         /// Smaller path MTUs passed to the host.
         mtu_reports,
         /// Redirects passed to the host.
@@ -78,6 +89,7 @@ counters! {
 
 static COUNTERS: Counters = Counters::new();
 static TABLE: Global<Table> = Global::new();
+static LANS: Global<Lans> = Global::new();
 static EVENTS: Global<events::Registration<HostEvents>> = Global::new();
 
 impl Unreachable {
@@ -101,8 +113,12 @@ fn with_table(action: impl FnOnce(&Arc<Table>)) {
 struct HostEvents;
 
 impl events::Listener for HostEvents {
-    fn neighbour_changed() {
-        with_table(Table::sweep_soon);
+    fn neighbour_changed(neighbour: &Neighbour) {
+        with_table(|table| {
+            if table.hops.is_news(neighbour) {
+                table.sweep_soon();
+            }
+        });
     }
 
     fn route_changing() {
@@ -116,6 +132,9 @@ impl events::Listener for HostEvents {
 
 impl notifier::Listener for HostEvents {
     fn event(&self, device: &NetDevice, event: notifier::Event, _rtnl: &Rtnl) {
+        if let (notifier::Event::Unregister, Some(lans)) = (event, LANS.get()) {
+            lans.release(device);
+        }
         let Some(table) = TABLE.get().filter(|table| table.is_in_use()) else {
             return;
         };
@@ -140,6 +159,7 @@ pub(crate) struct Service {
     _cm: cm::Registration,
     _files: debugfs::Files,
     _devices: Pin<KBox<notifier::Registration<HostEvents>>>,
+    _lans: Installed<Lans>,
     _events: Installed<events::Registration<HostEvents>>,
     _table: Sweeping,
     _queue: WorkQueue,
@@ -151,12 +171,14 @@ impl Service {
         let queue = WorkQueue::for_reclaim(c"rdma_path", Kind::Ordered)?;
         let table = Sweeping(TABLE.install(Table::new(&queue)?)?);
         let events = EVENTS.install(Arc::new(events::Registration::new()?, GFP_KERNEL)?)?;
+        let lans = LANS.install(Lans::new(&queue)?)?;
         let devices = KBox::pin_init(notifier::Registration::new(HostEvents), GFP_KERNEL)?;
         let files = debugfs::Files::new(table.0.clone())?;
         Ok(Self {
-            _cm: cm::Registration::new::<roce::Roce>(module)?,
+            _cm: cm::Registration::new::<roce::Watch>(module)?,
             _files: files,
             _devices: devices,
+            _lans: lans,
             _events: events,
             _table: table,
             _queue: queue,

@@ -3,6 +3,10 @@
 //! One path: what it holds of the host's, and who hears of it.
 
 use super::{
+    hops::{
+        Hops,
+        Need, //
+    },
     Subscriber,
     COUNTERS, //
 };
@@ -21,7 +25,10 @@ use crate::{
         Unreachable, //
     }, //
 };
-use core::ptr;
+use core::{
+    net::IpAddr,
+    ptr, //
+};
 use kernel::{
     new_mutex,
     prelude::*,
@@ -75,7 +82,8 @@ pub(super) struct Held {
     pub(super) device: ARef<NetDevice>,
     /// Only a route that we can use.
     pub(super) route: Option<Route>,
-    pub(super) neighbour: Option<Neighbour>,
+    /// The address of the next hop, if the route leaves by Ethernet.
+    pub(super) via: Option<IpAddr>,
     /// The route's MTU at the last look.
     pub(super) mtu: u32,
 }
@@ -140,6 +148,7 @@ impl Path {
     pub(super) fn subscribe(
         &self,
         device: &NetDevice,
+        hops: &Hops,
         subscriber: Arc<dyn Subscriber>,
     ) -> Result<u64> {
         // Reclaim may wait for a sweep, and a sweep waits for the mutex.
@@ -148,10 +157,10 @@ impl Path {
         self.held.lock().get_or_insert_with(|| Held {
             device: device.into(),
             route: None,
-            neighbour: None,
+            via: None,
             mtu: 0,
         });
-        self.look(&mut audience);
+        self.look(&mut audience, hops);
         let state = audience.follower.state().ok_or(ENOMEM)?;
 
         let id = audience.next_id;
@@ -170,12 +179,9 @@ impl Path {
 
     /// Lets go of a device that is being removed.
     pub(super) fn release(&self, device: &NetDevice) {
-        let mut held = self.held.lock();
-        held.take_if(|held| ptr::eq(&*held.device, device));
-        if let Some(held) = &mut *held {
-            held.neighbour
-                .take_if(|neighbour| ptr::eq(neighbour.device(), device));
-        }
+        self.held
+            .lock()
+            .take_if(|held| ptr::eq(&*held.device, device));
     }
 
     /// Lets go of everything, as the path leaves the table.
@@ -184,16 +190,16 @@ impl Path {
     }
 
     /// Looks at the host's tables, and tells the subscribers of any change.
-    pub(super) fn refresh(&self) {
+    pub(super) fn refresh(&self, hops: &Hops) {
         let mut audience = self.audience.lock();
         // Otherwise the first subscriber is about to look.
         if audience.follower.state().is_some() {
-            self.look(&mut audience);
+            self.look(&mut audience, hops);
         }
     }
 
-    fn look(&self, audience: &mut Audience) {
-        let Ok(sighting) = self.renew() else {
+    fn look(&self, audience: &mut Audience, hops: &Hops) {
+        let Ok(sighting) = self.renew(hops) else {
             // The last value stands until the next sweep.
             COUNTERS.no_memory.inc();
             return;
@@ -212,7 +218,7 @@ impl Path {
     }
 
     /// Brings the held references up to date. Fails only for lack of memory.
-    fn renew(&self) -> Result<Sighting> {
+    fn renew(&self, hops: &Hops) -> Result<Sighting> {
         let gone = Ok(Sighting::Unreachable(Unreachable::DeviceDown));
         let rcu = rcu::read_lock();
         let Some(mut held) = self.held.lock().clone() else {
@@ -226,7 +232,7 @@ impl Path {
             return gone;
         }
 
-        let sighting = held.renew(&self.key.flow, net, &rcu);
+        let sighting = held.renew(&self.key.flow, net, hops, &rcu);
         if let Some(current) = &mut *self.held.lock() {
             core::mem::swap(current, &mut held);
         }
@@ -235,8 +241,15 @@ impl Path {
 }
 
 impl Held {
-    fn renew(&mut self, flow: &Flow, net: &Net, rcu: &rcu::Guard) -> Result<Sighting> {
-        let (last_route, _last_neighbour) = (self.route.take(), self.neighbour.take());
+    /// Finds or makes the host's entry for the next hop. It must not be kept.
+    pub(super) fn neighbour(&self, flow: &Flow) -> Option<Neighbour> {
+        self.via?;
+        self.route.as_ref()?.neighbour(flow.destination.ip())
+    }
+
+    fn renew(&mut self, flow: &Flow, net: &Net, hops: &Hops, rcu: &rcu::Guard) -> Result<Sighting> {
+        let last_route = self.route.take();
+        self.via = None;
         let down = Ok(Sighting::Unreachable(Unreachable::DeviceDown));
         if !flow.is_tcp && !self.device.is_active() {
             return down;
@@ -261,7 +274,7 @@ impl Held {
             mtu,
             hop_limit: route.hop_limit(),
             ifindex: device.ifindex(),
-            gateway: route.gateway().filter(|_| flow.is_tcp),
+            gateway: route.gateway(),
         };
 
         if route.is_local() {
@@ -276,16 +289,23 @@ impl Held {
             return Ok(Sighting::Resolved(hop([0; 6], self.mtu)));
         }
 
-        // Found anew each time: a flush replaces the entry, and a redirect edits the route in place.
-        let neighbour = route.neighbour(flow.destination.ip()).ok_or(ENOMEM)?;
+        // Read anew each time, as a redirect edits the route in place.
+        let (gateway, peer) = (route.gateway(), flow.destination.ip());
+        let need = Need {
+            ip: *self.via.insert(gateway.unwrap_or(peer)),
+            is_gateway: gateway.is_some(),
+            wants_probing: !flow.is_tcp,
+        };
         // A route that died meanwhile has the blackhole device, whose neighbours are valid zeros.
-        if !ptr::eq(neighbour.device(), device) || !device.is_registered() {
-            return Ok(Sighting::Unresolved { mtu: self.mtu });
-        }
-        let neighbour = self.neighbour.insert(neighbour);
-        neighbour.keep_alive();
-        Ok(match neighbour.mac() {
-            Some(mac) => Sighting::Resolved(hop(mac.0, self.mtu)),
+        let make = || {
+            route
+                .neighbour(peer)
+                .filter(|it| ptr::eq(it.device(), device))
+        };
+        let found = hops.tend(device, need, make)?;
+        Ok(match found.mac() {
+            Some(mac) => Sighting::Resolved(hop(mac, self.mtu)),
+            None if found.is_unasked() => Sighting::Unasked { mtu: self.mtu },
             None => Sighting::Unresolved { mtu: self.mtu },
         })
     }

@@ -76,13 +76,13 @@ impl Subscription {
         let table = TABLE.get().ok_or(ENODEV)?;
         let path = table.join(Key::new(device, flow))?;
         let id = path
-            .subscribe(device, subscriber)
+            .subscribe(device, &table.hops, subscriber)
             .inspect_err(|_| table.leave(path.key()))?;
         Ok(Self { table, path, id })
     }
 
-    /// Call this when sending. It catches the route changes that come with no event, and nearly
-    /// always costs only a look at the clock.
+    /// Call this when sending. It catches the route changes that come with no event, and has the
+    /// host keep the next hop's entry alive. Nearly always it costs only a look at the clock.
     pub fn check(&self) {
         if !is_due(&self.path.last_check_ms, pace::REST_MS) {
             return;
@@ -93,6 +93,9 @@ impl Subscription {
                     self.table.sweep_soon();
                 }
             }
+            if let Some(neighbour) = held.neighbour(&self.path.key().flow) {
+                neighbour.keep_alive();
+            }
         });
     }
 
@@ -100,7 +103,7 @@ impl Subscription {
     pub fn confirm(&self) {
         if is_due(&self.path.last_confirm_ms, pace::REST_MS) {
             self.path.with_held(|held, _| {
-                if let Some(neighbour) = &held.neighbour {
+                if let Some(neighbour) = held.neighbour(&self.path.key().flow) {
                     neighbour.confirm();
                 }
             });
@@ -112,7 +115,7 @@ impl Subscription {
     pub fn suspect(&self) {
         if is_due(&self.path.last_solicit_ms, pace::POLL_MS) {
             self.path.with_held(|held, _| {
-                if let Some(neighbour) = &held.neighbour {
+                if let Some(neighbour) = held.neighbour(&self.path.key().flow) {
                     COUNTERS.solicitations.inc();
                     neighbour.solicit(self.path.key().flow.source.ip());
                 }

@@ -2,10 +2,12 @@
 
 //! The set of paths, and the sweeps over it.
 //!
-//! No event is matched to a path. Any event starts a sweep, which asks each path's route whether
-//! it is still current. That takes no lookup, and no event can be lost or misread.
+//! No event is matched to a path. A route's event, or news of some path's next hop, starts a sweep,
+//! which asks each path's route whether it is still current. That takes no route lookup, and no
+//! event can be lost or misread.
 
 use super::{
+    hops::Hops,
     path::{
         Key,
         Path, //
@@ -58,6 +60,8 @@ struct Entry {
 pub(super) struct Table {
     #[pin]
     entries: SpinLockBh<RBTree<Key, Entry>>,
+    #[pin]
+    pub(super) hops: Hops,
     /// The number of entries. Written under their lock.
     len: Atomic<u32>,
     /// No sweep starts before this time.
@@ -78,6 +82,7 @@ impl Table {
     pub(super) fn new(queue: &Queue) -> Result<Arc<Self>> {
         let table = pin_init!(Self {
             entries <- new_spinlock_bh!(RBTree::new()),
+            hops <- Hops::new(),
             len: Atomic::new(0),
             rested_ms: Atomic::new(0),
             last_route_event_ms: Atomic::new(0),
@@ -179,7 +184,8 @@ impl Table {
             return self.sweep_soon();
         }
         COUNTERS.sweeps.inc();
-        self.paths().for_each(|path| path.refresh());
+        self.paths().for_each(|path| path.refresh(&self.hops));
+        self.hops.collect();
         let end = now_ms();
         self.rested_ms
             .store(end + pace::rest(end.saturating_sub(start)), Relaxed);
@@ -187,8 +193,8 @@ impl Table {
         // In this order, a path that is added meanwhile cannot lose the sweep that it scheduled.
         self.periodic.cancel();
         if !self.entries.lock().is_empty() {
-            let rest =
-                pace::after_sweep(end.saturating_sub(self.last_route_event_ms.load(Relaxed)));
+            let quiet = end.saturating_sub(self.last_route_event_ms.load(Relaxed));
+            let rest = pace::after_sweep(quiet, end.saturating_sub(start));
             self.periodic.schedule_after(self, delay(rest));
         }
     }

@@ -22,6 +22,8 @@ pub(crate) enum Sighting {
     Resolved(NextHop),
     /// A route, and a next hop that is being asked for its address.
     Unresolved { mtu: u32 },
+    /// A route, and a next hop that waits for its turn to be asked.
+    Unasked { mtu: u32 },
     /// A route to this host.
     Local { mtu: u32 },
     /// No usable route.
@@ -48,6 +50,7 @@ impl Follower {
             Sighting::Resolved(hop) => PathState::Ready(hop),
             Sighting::Local { mtu } => PathState::Local { mtu },
             Sighting::Unreachable(why) => PathState::Unreachable(why),
+            Sighting::Unasked { mtu } => self.state.unwrap_or(PathState::Resolving { mtu }),
             Sighting::Unresolved { mtu } => {
                 let since = *self
                     .unresolved_since

@@ -149,12 +149,16 @@ fn is_roce(protocol: u8, transport: &[u8]) -> bool {
     protocol == UDP && u16_at(transport, 2) == Some(ROCE_V2_PORT)
 }
 
-/// Checks the Internet checksum. Only the last part may have an odd length.
-fn checksum_holds(parts: &[&[u8]]) -> bool {
-    let sum: u64 = parts
+/// Adds up the words of the Internet checksum. Only the last part may have an odd length.
+pub(super) fn word_sum(parts: &[&[u8]]) -> u64 {
+    parts
         .iter()
         .flat_map(|part| part.iter().zip([8, 0].into_iter().cycle()))
         .map(|(byte, shift)| u64::from(*byte) << shift)
-        .sum();
+        .sum()
+}
+
+fn checksum_holds(parts: &[&[u8]]) -> bool {
+    let sum = word_sum(parts);
     sum != 0 && sum % 0xffff == 0
 }

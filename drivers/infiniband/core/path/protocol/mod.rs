@@ -1,13 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a path's value is, when it changes, and when to look again. No kernel types and no clock.
+//! What a path's value is, when it changes, when to look again, and what a change means for a RoCE
+//! connection. No kernel types and no clock.
 
 #![forbid(unsafe_code)]
 
 pub(crate) mod follower;
+pub(crate) mod hop;
 pub(crate) mod icmp;
 pub(crate) mod pace;
+pub(crate) mod policy;
+pub(crate) mod probe;
 mod state;
+pub(crate) mod trial;
 
 pub use state::{
     NextHop,
@@ -16,6 +21,15 @@ pub use state::{
 };
 
 use core::net::IpAddr;
+
+pub(crate) type Mac = [u8; 6];
+
+/// A machine on the link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Station {
+    pub(crate) ip: IpAddr,
+    pub(crate) mac: Mac,
+}
 
 /// The two ends of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

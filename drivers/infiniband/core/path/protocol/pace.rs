@@ -8,7 +8,7 @@
 /// The shortest time between two sweeps. Events that come faster are coalesced.
 pub(crate) const REST_MS: u64 = 10;
 
-/// The longest time between two sweeps.
+/// The longest time between two sweeps, unless a sweep takes long.
 pub(crate) const POLL_MS: u64 = 1000;
 
 /// Returns the rest that a sweep has earned. However many events come, and however many paths
@@ -17,9 +17,11 @@ pub(crate) fn rest(sweep_ms: u64) -> u64 {
     sweep_ms.saturating_mul(4).clamp(REST_MS, POLL_MS)
 }
 
-/// Returns the time from one sweep to the next. It starts short after a route event, and grows.
-pub(crate) fn after_sweep(since_route_event_ms: u64) -> u64 {
+/// Returns the time from one sweep to the next. It starts short after a route event, and grows
+/// until sweeping takes at most a hundredth of one CPU.
+pub(crate) fn after_sweep(since_route_event_ms: u64, sweep_ms: u64) -> u64 {
+    let longest = sweep_ms.saturating_mul(100).max(POLL_MS);
     since_route_event_ms
         .saturating_mul(3)
-        .clamp(REST_MS, POLL_MS)
+        .clamp(REST_MS, longest)
 }

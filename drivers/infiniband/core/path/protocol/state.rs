@@ -2,10 +2,11 @@
 
 //! The value of a path.
 
+use super::Station;
 use core::net::IpAddr;
 
 /// What a sender needs in order to reach the next hop.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NextHop {
     /// The address of the peer, or of the gateway to it. Zeros unless the device is Ethernet.
     pub dst_mac: [u8; 6],
@@ -17,12 +18,21 @@ pub struct NextHop {
     pub hop_limit: u8,
     /// The index of the device that the route leaves by.
     pub ifindex: i32,
-    /// The gateway of a TCP path.
+    /// The route's gateway.
     pub gateway: Option<IpAddr>,
 }
 
+impl NextHop {
+    pub(crate) fn station(&self, peer: IpAddr) -> Station {
+        Station {
+            ip: self.gateway.unwrap_or(peer),
+            mac: self.dst_mac,
+        }
+    }
+}
+
 /// Why a peer cannot be reached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unreachable {
     /// No route leads to it, or an IPv4 source address has been removed.
     NoRoute,
@@ -47,7 +57,7 @@ impl Unreachable {
 }
 
 /// Where frames for a peer go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum PathState {
     /// The first answer from the next hop is awaited.
     Resolving {

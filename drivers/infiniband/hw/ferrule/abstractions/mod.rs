@@ -49,6 +49,14 @@ macro_rules! install_with_enum {
 }
 use install_with_enum;
 
+/// Keeps an adapter's private namespace from standing in the way of `rdma system set netns`.
+pub(crate) fn hide_from_core(net: &rdma_support::net::NetRef) {
+    if net.cookie() != rdma_support::net::Net::initial().cookie() {
+        // SAFETY: The reference keeps the namespace alive, and it is not the initial one.
+        unsafe { bindings::rdma_dev_ignore_net(net.as_raw()) };
+    }
+}
+
 /// Adds `bytes` to a CRC-32C.
 pub(crate) fn crc32c(crc: u32, bytes: &[u8]) -> u32 {
     // SAFETY: The pointer and length describe `bytes`.

@@ -226,9 +226,11 @@ impl Provider for Rnic {
             counters: Counters::new(),
             in_use: core::array::from_fn(|_| Atomic::new(0)),
         };
+        let adapter = Adapter::new(port, name, Arc::new(PortWatch(handle), GFP_KERNEL)?)?;
+        crate::abstractions::hide_from_core(adapter.private_net());
         Ok(Self {
             device: Arc::new(device, GFP_KERNEL)?,
-            adapter: Adapter::new(port, name, Arc::new(PortWatch(handle), GFP_KERNEL)?)?,
+            adapter,
         })
     }
 

@@ -33,7 +33,10 @@ use kernel::{
     sync::Arc, //
 };
 use rdma_support::{
-    net::NetDevice,
+    net::{
+        NetDevice,
+        NetRef, //
+    },
     work::{
         Kind,
         WorkQueue, //
@@ -110,6 +113,11 @@ impl Adapter {
                 .adopt(|| self.offload.owner(owned, tid.local().ip())),
             Owned::ByKernel => Ok(()),
         }
+    }
+
+    /// Returns the namespace of the adapter's TCP, which no process can enter.
+    pub fn private_net(&self) -> &NetRef {
+        &self.offload.engine().net
     }
 
     /// Yields the counters, in the order of [`COUNTER_NAMES`](crate::COUNTER_NAMES).

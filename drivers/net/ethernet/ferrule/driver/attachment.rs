@@ -86,7 +86,7 @@ impl Attachments {
         client: Arc<dyn Client>,
     ) -> Result<Attachment> {
         let (name, port) = (&*offload.stats().name, offload.port());
-        let rtnl = lock_rtnl();
+        let _rtnl = lock_rtnl();
         let mut list = self.list.lock();
         if list.iter().any(|other| other.is_on(&port.device)) {
             return Err(refuse(
@@ -100,7 +100,7 @@ impl Attachments {
         list.reserve(1, GFP_KERNEL)?;
         let attached = Attached {
             // Last, so that the administrator's ingress rules apply.
-            _ingress: Registration::at_ingress(&port.device, netfilter::LAST, port.clone(), &rtnl)?,
+            _ingress: Registration::at_ingress(&port.device, netfilter::LAST, port.clone())?,
             offload: offload.clone(),
             client,
         };

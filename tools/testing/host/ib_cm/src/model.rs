@@ -92,6 +92,7 @@ enum Call {
     Ready,
     Notify,
     Disconnect,
+    End,
     Confirm,
     Resolve,
     Expire,
@@ -235,6 +236,7 @@ impl World {
             Call::Ready => connection.ready(Bytes::ZERO).ok()?,
             Call::Notify if peer_sends => connection.notify(Notified::Established).ok()?,
             Call::Disconnect => connection.disconnect(Bytes::ZERO).ok()?,
+            Call::End => connection.end().ok()?,
             Call::Confirm => connection.disconnected(Bytes::ZERO).ok()?,
             Call::Resolve => connection.resolved(SidrRep::default(), 0).ok()?,
             Call::Expire if end.armed => {
@@ -306,7 +308,8 @@ impl Model for Setting {
             actions.extend((world.losses > 0).then_some(Action::Lose(index)));
         }
         let calls = [
-            Accept, Reject, Delay, Ready, Notify, Disconnect, Confirm, Resolve, Expire, Destroy,
+            Accept, Reject, Delay, Ready, Notify, Disconnect, End, Confirm, Resolve, Expire,
+            Destroy,
         ];
         for (index, _) in world.live() {
             actions.extend(calls.map(|call| Action::Call(index, call)));

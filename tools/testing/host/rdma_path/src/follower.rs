@@ -104,7 +104,7 @@ fn the_last_value_wins_and_none_repeats() {
 
 #[test]
 fn sweeps_thin_out_after_a_route_event() {
-    let times = core::iter::successors(Some(0), |time| Some(time + pace::after_sweep(*time)));
+    let times = core::iter::successors(Some(0), |time| Some(time + pace::after_sweep(*time, 1)));
     assert_eq!(
         times.take(7).collect::<Vec<_>>(),
         [0, 10, 40, 160, 640, 1640, 2640]

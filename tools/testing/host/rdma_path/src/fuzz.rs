@@ -4,12 +4,20 @@
 
 use crate::protocol::{
     icmp::Redirect,
+    probe::Claim,
     Ends, //
 };
 
 /// The kernel reads whole headers at the offsets of any redirect that parses.
 pub fn redirect(input: &[u8]) {
     check(input);
+    let option = input.last_chunk().copied();
+    let claims = [
+        Claim::from_arp(input),
+        Claim::from_ipv6(input, option, [0; 6]),
+    ];
+    assert!(claims[0].is_none_or(|claim| claim.station.ip.is_ipv4()));
+    assert!(claims[1].is_none_or(|claim| claim.station.ip.is_ipv6()));
     // Chance would rarely get past the checksum.
     let mut mended = input.to_vec();
     if mend_checksum(&mut mended).is_some() {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Host tests of rdma_path's change detection and redirect parser.
+//! Host tests of rdma_path's change detection, parsers and policies.
 
 // The kernel's driver layer is the user of most of it.
 #[allow(dead_code, unused_imports)]
@@ -10,5 +10,9 @@ mod protocol;
 #[cfg(test)]
 mod follower;
 pub mod fuzz;
+#[cfg(test)]
+mod hop;
+#[cfg(test)]
+mod policy;
 #[cfg(test)]
 mod redirect;

@@ -54,10 +54,10 @@ def age_neighbours_quickly(node, family):
     node.host.ip(f"neigh flush dev {node.netdev}")
 
 
-def load_hardware_like_rxe():
+def load_hardware_like_rxe(retarget=True):
     """Loads rdma_path, and an rxe that sends to the MAC in the address handle."""
     unload("rdma_rxe")
-    MAIN.run("modprobe rdma_path && modprobe rdma_rxe use_ah_dmac=1")
+    MAIN.run(f"modprobe rdma_path && modprobe rdma_rxe use_ah_dmac=1 retarget={retarget:d}")
     defer(unload, "rdma_rxe")
 
 

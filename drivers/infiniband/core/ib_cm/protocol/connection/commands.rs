@@ -182,6 +182,14 @@ impl Connection {
         Ok(self.ask(State::DreqSent, self.dreq(private_data)))
     }
 
+    /// Sends one DREQ, and goes on as if it had been answered.
+    pub(crate) fn end(&mut self) -> Result<Step, WrongState> {
+        self.require(&[State::Established])?;
+        let dreq = Transmit::Once(self.dreq(Bytes::ZERO));
+        let step = self.enter(State::TimeWait).sending(dreq);
+        Ok(step.with(Outcome::Notify(Notice::Ended)))
+    }
+
     fn dreq(&self, private_data: Bytes<220>) -> Message {
         let dreq = Dreq {
             local_id: self.local_id,

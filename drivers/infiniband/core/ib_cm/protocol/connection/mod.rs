@@ -118,6 +118,8 @@ pub(crate) enum Notice {
     SidrReqTimedOut,
     Established,
     TimeWaitOver,
+    /// We have ended the connection without waiting for a DREP.
+    Ended,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

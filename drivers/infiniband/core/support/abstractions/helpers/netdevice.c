@@ -6,6 +6,7 @@
 #include <linux/inetdevice.h>
 #include <linux/ipv6.h>
 #include <linux/netdevice.h>
+#include <net/addrconf.h>
 #include <net/l3mdev.h>
 #include <net/net_namespace.h>
 
@@ -52,6 +53,33 @@ bool rust_helper_ipv6_mod_enabled(void)
 bool rust_helper_netif_is_registered(const struct net_device *dev)
 {
 	return READ_ONCE(dev->reg_state) == NETREG_REGISTERED;
+}
+
+bool rust_helper_netif_is_moving(const struct net_device *dev)
+{
+	return READ_ONCE(dev->moving_ns);
+}
+
+int rust_helper_dev_send_frame(struct net_device *dev, const u8 *dmac,
+			       u16 ethertype, const u8 *data, u16 len)
+{
+	unsigned int headroom = LL_RESERVED_SPACE(dev);
+	struct sk_buff *skb;
+
+	skb = alloc_skb(headroom + len + dev->needed_tailroom, GFP_ATOMIC);
+	if (!skb)
+		return -ENOMEM;
+
+	skb_reserve(skb, headroom);
+	skb_reset_network_header(skb);
+	skb_put_data(skb, data, len);
+	skb->dev = dev;
+	skb->protocol = htons(ethertype);
+	if (dev_hard_header(skb, dev, ethertype, dmac, NULL, len) < 0) {
+		kfree_skb(skb);
+		return -EINVAL;
+	}
+	return net_xmit_eval(dev_queue_xmit(skb)) ? -ENOBUFS : 0;
 }
 
 bool rust_helper_netif_carrier_ok(const struct net_device *dev)

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Routes, IPsec policy and neighbours. */
 
+#include <linux/etherdevice.h>
 #include <linux/security.h>
 #include <net/addrconf.h>
+#include <net/arp.h>
 #include <net/ip6_route.h>
 #include <net/neighbour.h>
 #include <net/route.h>
@@ -140,9 +142,22 @@ struct neighbour *rust_helper_dst_neigh_lookup(const struct dst_entry *dst,
 	return dst_neigh_lookup(dst, daddr);
 }
 
-void rust_helper_neigh_hold(struct neighbour *neigh)
+struct neighbour *rust_helper_neigh_find4(struct net_device *dev, __be32 addr)
 {
-	neigh_hold(neigh);
+	return __ipv4_neigh_lookup(dev, (__force u32)addr);
+}
+
+struct neighbour *rust_helper_neigh_find6(struct net_device *dev,
+					  const struct in6_addr *addr)
+{
+	return __ipv6_neigh_lookup(dev, addr);
+}
+
+u32 rust_helper_neigh_table_size(bool ipv6)
+{
+	struct neigh_table *table = ipv6 ? &nd_tbl : &arp_tbl;
+
+	return max(READ_ONCE(table->gc_thresh3), 0);
 }
 
 void rust_helper_neigh_release(struct neighbour *neigh)
@@ -160,14 +175,25 @@ void rust_helper_neigh_confirm(struct neighbour *neigh)
 	neigh_confirm(neigh);
 }
 
-void rust_helper_neigh_read_lock_bh(struct neighbour *neigh)
+u8 rust_helper_neigh_snapshot(struct neighbour *neigh, u8 *mac)
 {
-	read_lock_bh(&neigh->lock);
+	u8 state = READ_ONCE(neigh->nud_state);
+	char address[MAX_ADDR_LEN] = {};
+
+	/* An update writes the state first, so the address may lag behind. */
+	neigh_ha_snapshot(address, neigh, neigh->dev);
+	memcpy(mac, address, ETH_ALEN);
+	if (state & NUD_VALID && is_zero_ether_addr(mac))
+		return NUD_INCOMPLETE;
+	/* An entry that has been flushed passes for valid. */
+	return state & NUD_VALID && READ_ONCE(neigh->dead) ? NUD_NONE : state;
 }
 
-void rust_helper_neigh_read_unlock_bh(struct neighbour *neigh)
+void rust_helper_neigh_make_stale(struct neighbour *neigh)
 {
-	read_unlock_bh(&neigh->lock);
+	if (READ_ONCE(neigh->nud_state) == NUD_REACHABLE &&
+	    !(READ_ONCE(neigh->flags) & ~NTF_ROUTER))
+		neigh_update(neigh, NULL, NUD_STALE, NEIGH_UPDATE_F_ADMIN, 0);
 }
 
 void rust_helper_addrconf_addr_solict_mult(const struct in6_addr *addr,

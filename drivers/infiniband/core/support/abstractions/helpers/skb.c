@@ -61,6 +61,14 @@ int rust_helper_skb_inet6_iif(const struct sk_buff *skb)
 	return IP6CB(skb)->iif;
 }
 
+bool rust_helper_skb_ether_source(const struct sk_buff *skb, u8 *mac)
+{
+	if (!skb_mac_header_was_set(skb) || skb_mac_header_len(skb) < ETH_HLEN)
+		return false;
+	memcpy(mac, eth_hdr(skb)->h_source, ETH_ALEN);
+	return true;
+}
+
 bool rust_helper_skb_is_for_host(const struct sk_buff *skb)
 {
 	return skb->pkt_type == PACKET_HOST;

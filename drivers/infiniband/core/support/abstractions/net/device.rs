@@ -232,6 +232,46 @@ impl NetDevice {
         unsafe { bindings::netif_is_registered(self.as_raw()) }
     }
 
+    /// Returns whether the device is on its way to another namespace.
+    pub(super) fn is_moving(&self) -> bool {
+        // SAFETY: The device is valid.
+        unsafe { bindings::netif_is_moving(self.as_raw()) }
+    }
+
+    /// Returns the address of ours that a neighbour on this device would best answer.
+    pub fn source_for(&self, neighbour: IpAddr) -> Option<IpAddr> {
+        let net = self.net(&rcu::read_lock()).try_hold()?;
+        match neighbour {
+            IpAddr::V4(v4) => {
+                let scope = bindings::rt_scope_t_RT_SCOPE_LINK as c_int;
+                // SAFETY: The device is valid, and its namespace is alive.
+                let found =
+                    unsafe { bindings::inet_select_addr(self.as_raw(), in_addr(v4), scope) };
+                (found != 0).then(|| found.to_ne_bytes().into())
+            }
+            IpAddr::V6(v6) if has_ipv6() => {
+                let (net, mut found) = (net.as_raw(), bindings::in6_addr::default());
+                // SAFETY: All four pointers are valid, and IPv6 was not turned off at boot.
+                let status = unsafe {
+                    bindings::ipv6_dev_get_saddr(net, self.as_raw(), &in6_addr(v6), 0, &mut found)
+                };
+                // SAFETY: Any bytes are valid for each member of the union.
+                (status == 0).then(|| unsafe { found.in6_u.u6_addr8 }.into())
+            }
+            IpAddr::V6(_) => None,
+        }
+    }
+
+    /// Sends a small Ethernet frame, without asking IP or the neighbours. It does not sleep.
+    pub fn send_frame(&self, to: MacAddr, ethertype: u16, payload: &[u8]) -> Result {
+        self.mac().ok_or(EINVAL)?;
+        let (data, len) = (payload.as_ptr(), payload.len().try_into()?);
+        // SAFETY: The device is valid and its addresses have six bytes. `data` has `len` bytes.
+        kernel::error::to_result(unsafe {
+            bindings::dev_send_frame(self.as_raw(), to.0.as_ptr(), ethertype, data, len)
+        })
+    }
+
     /// Returns whether the device is up and has a carrier.
     pub fn is_active(&self) -> bool {
         // SAFETY: The device is valid.

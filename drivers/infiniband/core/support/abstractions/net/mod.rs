@@ -35,7 +35,10 @@ pub use namespace::{
     Net,
     NetRef, //
 };
-pub use neighbour::Neighbour;
+pub use neighbour::{
+    Neighbour,
+    NeighbourState, //
+};
 pub use owner::Owner;
 pub use route::{
     Dst,

@@ -9,11 +9,13 @@ use super::{
         in6_addr,
         in_addr, //
     },
+    has_ipv6,
     MacAddr,
     NetDevice, //
 };
 use crate::bindings;
 use core::{
+    mem::ManuallyDrop,
     net::IpAddr,
     ptr::{
         self,
@@ -21,6 +23,19 @@ use core::{
     }, //
 };
 use kernel::prelude::*;
+
+/// What an entry knows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NeighbourState {
+    /// Nothing: it has never been used, or has left its table.
+    Unused,
+    /// An answer is awaited.
+    Resolving,
+    /// No answer came, or the administrator has flushed the entry.
+    Failed,
+    /// IP sends to this Ethernet address.
+    Valid(MacAddr),
+}
 
 /// A reference to a neighbour. The garbage collector spares it, and it holds its device.
 ///
@@ -42,6 +57,47 @@ impl Neighbour {
         Self(raw)
     }
 
+    /// Lends `raw` to `action` if it is an entry of ARP or of neighbour discovery.
+    ///
+    /// # Safety
+    ///
+    /// The caller must hold a reference to `raw`.
+    pub unsafe fn lend(raw: *mut bindings::neighbour, action: impl FnOnce(&Self)) {
+        // SAFETY: The neighbour is valid, and its table is static.
+        let family = unsafe { (*(*raw).tbl).family } as u32;
+        if let (bindings::AF_INET | bindings::AF_INET6, Some(raw)) = (family, NonNull::new(raw)) {
+            // INVARIANT: It has the caller's reference, and is not dropped.
+            action(&ManuallyDrop::new(Self(raw)));
+        }
+    }
+
+    /// Looks an entry up, and makes none.
+    pub fn find(device: &NetDevice, address: IpAddr) -> Option<Self> {
+        let found = match address {
+            // SAFETY: The borrow keeps the device valid.
+            IpAddr::V4(v4) => unsafe { bindings::neigh_find4(device.as_raw(), in_addr(v4)) },
+            // SAFETY: As above, and IPv6 has set its table up.
+            IpAddr::V6(v6) if has_ipv6() => unsafe {
+                bindings::neigh_find6(device.as_raw(), &in6_addr(v6))
+            },
+            IpAddr::V6(_) => return None,
+        };
+        // INVARIANT: The lookup has taken a reference.
+        NonNull::new(found).map(Self)
+    }
+
+    /// Returns `gc_thresh3`: the most entries of one family, in all namespaces together.
+    pub fn table_size(ipv6: bool) -> u32 {
+        // SAFETY: It has no requirements.
+        unsafe { bindings::neigh_table_size(ipv6) }
+    }
+
+    /// Lets a reachable entry be collected, unless somebody has given it flags.
+    pub fn make_stale(&self) {
+        // SAFETY: The neighbour is valid.
+        unsafe { bindings::neigh_make_stale(self.0.as_ptr()) };
+    }
+
     /// Does what sending a packet would: starts resolution or probing, if either is due.
     pub fn keep_alive(&self) {
         // SAFETY: The neighbour is valid.
@@ -54,19 +110,17 @@ impl Neighbour {
         unsafe { bindings::neigh_confirm(self.0.as_ptr()) };
     }
 
-    /// Returns the Ethernet address that IP would send to.
-    pub fn mac(&self) -> Option<MacAddr> {
-        let raw = self.0.as_ptr();
-        // SAFETY: The neighbour is valid.
-        unsafe { bindings::neigh_read_lock_bh(raw) };
-        // SAFETY: The lock covers both fields.
-        let (state, dead) = unsafe { ((*raw).nud_state, (*raw).dead) };
-        // SAFETY: The lock covers the address, which has room for `MAX_ADDR_LEN` bytes.
-        let mac = unsafe { (&raw const (*raw).ha).cast::<MacAddr>().read() };
-        // SAFETY: We hold the lock.
-        unsafe { bindings::neigh_read_unlock_bh(raw) };
-        // A flushed entry passes for valid.
-        (state & bindings::NUD_VALID_STATES != 0 && dead == 0).then_some(mac)
+    /// Returns the state. It takes no lock of the entry, and so may be called from its events.
+    pub fn state(&self) -> NeighbourState {
+        let mut mac = [0; 6];
+        // SAFETY: The neighbour is valid, and `mac` has six bytes.
+        let state = unsafe { bindings::neigh_snapshot(self.0.as_ptr(), mac.as_mut_ptr()) };
+        match u32::from(state) {
+            _ if state & bindings::NUD_VALID_STATES != 0 => NeighbourState::Valid(MacAddr(mac)),
+            bindings::NUD_INCOMPLETE => NeighbourState::Resolving,
+            bindings::NUD_FAILED => NeighbourState::Failed,
+            _ => NeighbourState::Unused,
+        }
     }
 
     /// Returns the device that the neighbour is on.
@@ -129,15 +183,6 @@ impl Neighbour {
             }
             _ => {}
         }
-    }
-}
-
-impl Clone for Neighbour {
-    fn clone(&self) -> Self {
-        // SAFETY: The neighbour is valid.
-        unsafe { bindings::neigh_hold(self.0.as_ptr()) };
-        // INVARIANT: That reference goes to the clone.
-        Self(self.0)
     }
 }
 

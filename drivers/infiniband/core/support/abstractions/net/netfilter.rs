@@ -254,34 +254,28 @@ impl Registration {
     /// Hooks the local input of IPv4 and IPv6.
     pub fn at_local_input(net: &NetRef, priority: i32, hook: Arc<dyn Hook>) -> Result<Self> {
         let families = [bindings::NFPROTO_IPV4, bindings::NFPROTO_IPV6];
-        Self::new(net, ptr::null_mut(), &families, LOCAL_IN, priority, hook)
+        Self::new(net, None, &families, LOCAL_IN, priority, hook)
     }
 
     /// Hooks a device's ingress, which comes after tc and before VLANs and IP.
-    pub fn at_ingress(
-        device: &NetDevice,
-        priority: i32,
-        hook: Arc<dyn Hook>,
-        _rtnl: &Rtnl,
-    ) -> Result<Self> {
-        // RTNL keeps both answers true until the hook is listed.
-        let net = device.net(&rcu::read_lock()).try_hold();
-        let net = net.filter(|_| device.is_registered()).ok_or(ENODEV)?;
+    pub fn at_ingress(device: &NetDevice, priority: i32, hook: Arc<dyn Hook>) -> Result<Self> {
+        let net = device.net(&rcu::read_lock()).try_hold().ok_or(ENODEV)?;
         let (family, point) = (
             bindings::NFPROTO_NETDEV,
             bindings::nf_dev_hooks_NF_NETDEV_INGRESS,
         );
-        Self::new(&net, device.as_raw(), &[family], point, priority, hook)
+        Self::new(&net, Some(device), &[family], point, priority, hook)
     }
 
     fn new(
         net: &NetRef,
-        device: *mut bindings::net_device,
+        on: Option<&NetDevice>,
         families: &[u32],
         hooknum: u32,
         priority: i32,
         hook: Arc<dyn Hook>,
     ) -> Result<Self> {
+        let device = on.map_or(ptr::null_mut(), NetDevice::as_raw);
         let hooked = Hooked {
             hook,
             operations: Opaque::zeroed(),
@@ -306,15 +300,20 @@ impl Registration {
             };
         }
         let registered = REGISTERED.get().ok_or(ENODEV)?;
-        let outcome = registered.add(&this.0);
+        let outcome = registered.add(&this.0, on);
         outcome.map(|()| this)
     }
 }
 
 impl Registered {
-    /// The caller holds the namespace, and RTNL if there is a device.
-    fn add(&self, hooked: &Arc<Hooked>) -> Result {
+    /// The caller holds the namespace.
+    fn add(&self, hooked: &Arc<Hooked>, device: Option<&NetDevice>) -> Result {
         let mut list = self.list.lock();
+        // Both are marked before the reaper is called, which then waits for the lock. Netfilter
+        // itself refuses a device that has finished its move.
+        if device.is_some_and(|device| !device.is_registered() || device.is_moving()) {
+            return Err(ENODEV);
+        }
         list.reserve(1, GFP_KERNEL)?;
         let operations = hooked.operations.get().cast();
         // SAFETY: The namespace is alive. The operations and their private data last until a grace

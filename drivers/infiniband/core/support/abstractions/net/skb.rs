@@ -98,24 +98,38 @@ impl<'a> Skb<'a> {
         unsafe { bindings::skb_inet6_iif(self.raw()) }
     }
 
+    /// Returns the type of its network header.
     #[inline]
-    fn ethertype(&self) -> u32 {
+    pub fn ethertype(&self) -> u16 {
         // SAFETY: By the invariant, the skb is valid.
-        unsafe { bindings::skb_ethertype(self.raw()) }.into()
+        unsafe { bindings::skb_ethertype(self.raw()) }
     }
 
     /// Returns whether it is an IPv6 packet.
     #[inline]
     pub fn is_ipv6(&self) -> bool {
-        self.ethertype() == bindings::ETH_P_IPV6
+        u32::from(self.ethertype()) == bindings::ETH_P_IPV6
     }
 
     /// Returns whether it is an IP packet that was sent to the device's own link address.
     #[inline]
     pub fn is_ip_for_host(&self) -> bool {
-        matches!(self.ethertype(), bindings::ETH_P_IP | bindings::ETH_P_IPV6)
-            // SAFETY: By the invariant, the skb is valid.
-            && unsafe { bindings::skb_is_for_host(self.raw()) }
+        let ethertype = u32::from(self.ethertype());
+        matches!(ethertype, bindings::ETH_P_IP | bindings::ETH_P_IPV6) && self.is_for_host()
+    }
+
+    /// Returns whether it was sent to the device's own link address.
+    #[inline]
+    pub fn is_for_host(&self) -> bool {
+        // SAFETY: By the invariant, the skb is valid.
+        unsafe { bindings::skb_is_for_host(self.raw()) }
+    }
+
+    /// Returns the source of the Ethernet frame that it came in.
+    pub fn link_source(&self) -> Option<MacAddr> {
+        let mut mac = [0; 6];
+        // SAFETY: By the invariant the skb is valid, and `mac` has six bytes.
+        unsafe { bindings::skb_ether_source(self.raw(), mac.as_mut_ptr()) }.then_some(MacAddr(mac))
     }
 
     /// Returns the VLAN id, or zero.

@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What becomes of a RoCE connection when its path changes: who is told what, and when.
+//!
+//! `ib_cm` always gets the new address. An owner that has opted in is told, and does the rest.
+//! Otherwise the QP is retargeted if its device can do that. If it cannot, the QP goes on sending
+//! to its old next hop, which may well work. So the connection is left alone unless a
+//! [`Trial`](super::trial::Trial) shows that the old hop is silent while the new one answers.
+
+use super::{
+    trial::Succession,
+    Mac,
+    NextHop,
+    PathState,
+    Station,
+    Unreachable, //
+};
+use core::{
+    mem,
+    net::IpAddr, //
+};
+
+/// What `rdma_cm` knows of an id. `struct rdma_path_facts` describes the fields.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Facts {
+    pub(crate) opted_in: bool,
+    pub(crate) datagram: bool,
+    pub(crate) from_user: bool,
+    pub(crate) can_retarget: bool,
+    pub(crate) address_taken: bool,
+    pub(crate) established: bool,
+    pub(crate) closing: bool,
+    pub(crate) source_gone: bool,
+    pub(crate) source_moved: bool,
+}
+
+impl Facts {
+    /// Returns whether the id is spared the UNREACHABLE that a stock kernel sends when an on-link
+    /// peer's MAC changes. An id that nothing here could help keeps it.
+    pub(crate) fn are_covered(&self) -> bool {
+        self.opted_in || !self.datagram && (self.can_retarget || self.established)
+    }
+}
+
+/// The next thing to do for a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Wait,
+    /// Give `ib_cm` this hop, and the current entry of the source GID.
+    Readdress(NextHop),
+    /// Give the QP the address that `ib_cm` has.
+    Retarget,
+    /// Give the owner that address, or the reason why there is none.
+    Tell(Result<(), Unreachable>),
+    /// Wait, and meanwhile find out whether the new hop has taken the old one's place.
+    Try(Succession),
+    /// End the connection as if its peer had closed it.
+    End,
+}
+
+/// A next hop, as far as it is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Address {
+    mac: Option<Mac>,
+    ip: Option<IpAddr>,
+}
+
+/// The decisions for one id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Policy {
+    peer: IpAddr,
+    /// What `ib_cm` sends to.
+    cm: Address,
+    /// What the QP sends to, once it may have an address.
+    qp: Option<Address>,
+    /// The QP, or its owner, has yet to get what `ib_cm` has.
+    is_stale: bool,
+    is_retargeting: bool,
+    /// The outage that the owner has last been told of, unless it is over.
+    told: Option<Unreachable>,
+}
+
+impl Policy {
+    /// `mac` is the next hop that `rdma_cm` resolved, if it did.
+    pub(crate) fn new(peer: IpAddr, mac: Option<Mac>) -> Self {
+        Self {
+            peer,
+            cm: Address { mac, ip: None },
+            qp: None,
+            is_stale: false,
+            is_retargeting: false,
+            told: None,
+        }
+    }
+
+    /// Returns the next action, which counts as done. `proven` is the result of the last `Try`.
+    pub(crate) fn next(
+        &mut self,
+        path: PathState,
+        facts: &Facts,
+        proven: Option<Succession>,
+    ) -> Action {
+        let was_retargeted = mem::take(&mut self.is_retargeting) && facts.can_retarget;
+        if was_retargeted || facts.address_taken && self.qp.is_none() {
+            self.qp = Some(self.cm);
+        }
+        let hop = match path {
+            PathState::Ready(_) if facts.source_gone => return Action::Wait,
+            PathState::Ready(hop) if self.take_in(&hop, facts) => return Action::Readdress(hop),
+            PathState::Ready(hop) => Ok(hop),
+            PathState::Unreachable(why) => Err(why),
+            PathState::Resolving { .. } | PathState::Local { .. } => return Action::Wait,
+        };
+        if !facts.established || facts.closing {
+            return Action::Wait;
+        }
+        match hop {
+            _ if facts.opted_in => self.tell(hop.map(drop)),
+            // An outage is for the QP's retry count to judge.
+            Err(_) => Action::Wait,
+            Ok(_) if facts.datagram => Action::Wait,
+            Ok(_) if facts.can_retarget => self.retarget(),
+            Ok(hop) => self.judge(hop.station(self.peer), proven),
+        }
+    }
+
+    /// Notes the path's next hop, and returns whether `ib_cm` must be given it.
+    fn take_in(&mut self, hop: &NextHop, facts: &Facts) -> bool {
+        let Station { ip, mac } = hop.station(self.peer);
+        let (ip, mac) = (Some(ip), Some(mac));
+        let last = mem::replace(&mut self.cm, Address { mac, ip });
+        // `ib_core` has just resolved a process's QP by the lookup that gave this first value.
+        let is_own_lookup = last.ip.is_none() && facts.from_user;
+        if let Some(qp) = self.qp.as_mut().filter(|qp| qp.mac == mac || is_own_lookup) {
+            *qp = self.cm;
+        }
+        let has_moved = facts.source_moved || last.mac.is_some() && last.mac != mac;
+        self.is_stale |= has_moved && facts.address_taken;
+        has_moved || last.mac.is_none()
+    }
+
+    fn tell(&mut self, news: Result<(), Unreachable>) -> Action {
+        let has_moved = news.is_ok() && mem::take(&mut self.is_stale);
+        if mem::replace(&mut self.told, news.err()) == news.err() && !has_moved {
+            return Action::Wait;
+        }
+        if news.is_ok() {
+            self.qp = Some(self.cm);
+        }
+        Action::Tell(news)
+    }
+
+    fn retarget(&mut self) -> Action {
+        self.is_retargeting = mem::take(&mut self.is_stale);
+        match self.is_retargeting {
+            true => Action::Retarget,
+            false => Action::Wait,
+        }
+    }
+
+    fn judge(&self, new: Station, proven: Option<Succession>) -> Action {
+        // Without its IP address the old hop cannot be asked, and would seem silent.
+        let old = self.qp.and_then(|qp| {
+            Some(Station {
+                ip: qp.ip?,
+                mac: qp.mac?,
+            })
+        });
+        match old.map(|old| Succession { old, new }) {
+            Some(case) if case.old.mac == new.mac => Action::Wait,
+            Some(case) if Some(case) == proven => Action::End,
+            Some(case) => Action::Try(case),
+            None => Action::Wait,
+        }
+    }
+}

@@ -1,0 +1,158 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""Moves on a RoCE device that cannot retarget a QP, which is all hardware."""
+
+import errno
+import itertools
+import time
+
+from lib import gateways
+from lib.gateways import FAR, Site, load_hardware_like_rxe
+from lib.host import MAIN, Namespace
+from lib.kernel import KernelLog
+from lib.ktap import case, defer, equal, main, note, shared, wait_until
+from lib.moves import MOVES, ROUTE_MOVES
+from lib.owners import listening, qp_numbers, resolved
+from lib.paths import Pinger, check_wire, counter, wait_for_path
+from lib.storage import NvmeDisk, main_pair, nfs_mount, write_and_compare
+from lib.ucma import Event
+
+
+@shared
+def the_site():
+    load_hardware_like_rxe(retarget=False)
+    return Site("rxe", set(MOVES.values()))
+
+
+def wait_for_rounds(count):
+    """The old next hop is asked in each round. Four that it does not answer end a connection."""
+    probes = counter("probes")
+    wait_until(lambda: probes() >= count, "rounds of probes")
+
+
+def outlives_a_move_whose_old_hop_works(family, move):
+    site, ended = the_site(), counter("ended")
+    site.retire = lambda _gateway, _family: None
+    rping, old = Pinger(site.client, site.remote, family), site.gateway(family)
+    move(site, family)
+    wait_for_path(site.client, site.remote, family, mac=site.gateway(family).mac)
+    wait_for_rounds(5)
+    rping.goes_on()
+    check_wire(site, site.client, site.remote.address(family), old)
+    assert "EVENT" not in rping.client.output + rping.server.output and not ended()
+
+
+def ends_once_its_old_hop_is_silent(family, move):
+    site = the_site()
+
+    def silence(gateway, _family):
+        site.switch.run(f"tc qdisc add dev {gateway.taps[0]} root netem loss 100%")
+        defer(site.switch.run, f"tc qdisc delete dev {gateway.taps[0]} root")
+
+    site.retire = silence
+    peer, ended = getattr(site, MOVES[move]), counter("ended")
+    rping = Pinger(site.client, peer, family)
+    move(site, family)
+    wait_for_path(site.client, peer, family, mac=site.next_hop(peer, family).mac)
+    answered = time.monotonic()
+    rping.client.wait_for("DISCONNECT EVENT")
+    note(f"it ended after {(delay := time.monotonic() - answered):.2f} s")
+    assert delay < 2 and ended()
+    rping.server.wait_for("DISCONNECT EVENT")
+
+
+for test, moves, quick in [
+    (outlives_a_move_whose_old_hop_works, ROUTE_MOVES, [(6, gateways.move_gateway)]),
+    (ends_once_its_old_hop_is_silent, MOVES, [(4, gateways.change_peer_mac)]),
+]:
+    case(each=quick, debug=True)(test)
+    case(each=[it for it in itertools.product(FAR, moves) if it not in quick], long=True)(test)
+
+
+@case(long=True)
+def outage_of_both_hops_ends_nothing():
+    site, ended = the_site(), counter("ended")
+    site.retire = lambda _gateway, _family: None
+    rping = Pinger(site.client, site.remote)
+    rping.pause()
+    gateways.move_gateway(site)
+    wait_for_rounds(1)
+    site.switch.run(f"tc qdisc add dev {site.client.taps[0]} root netem loss 100%")
+    try:
+        wait_for_rounds(5)
+    finally:
+        site.switch.run(f"tc qdisc delete dev {site.client.taps[0]} root")
+    wait_for_rounds(3)
+    equal(ended(), 0)
+
+
+@case(each=FAR, long=True)
+def old_address_that_still_answers_does_not_overwrite_the_hosts_entry(family):
+    site, ended = the_site(), counter("ended")
+    peer, client = site.neighbour, site.client
+    rping, other = Pinger(client, peer, family), gateways.new_mac()
+    client.host.ip(f"neigh replace {peer.address(family)} lladdr {other} nud reachable dev eth0")
+    defer(client.host.ip, "neigh flush dev eth0")
+    wait_for_rounds(3)
+    assert other in client.host.run(f"ip neigh show {peer.address(family)}") and not ended()
+    rping.goes_on()
+
+
+@case()
+def connecting_id_gets_what_a_stock_kernel_gives():
+    site = the_site()
+    listener, port = listening(site.neighbour)
+    caller = resolved(site.client, site.neighbour, port).connect(next(qp_numbers))
+    listener.next_request()
+    gateways.change_peer_mac(site)
+    equal(caller.expect(Event.UNREACHABLE).status, -errno.ETIMEDOUT)
+
+
+def add_router(number, client, server):
+    """A gateway for both ends of main_pair(), on macvlans of their link."""
+    router = Namespace(f"router{number}")
+    gateways.sysctl(router, ipv4__ip_forward=1)
+    for near, far in (client, server), (server, client):
+        MAIN.ip(f"link add to-{near.netdev} link {far.netdev} netns {router.name} type macvlan")
+        router.ip(
+            f"link set to-{near.netdev} up",
+            f"address add 10.9.1.{number}/32 dev to-{near.netdev}",
+            f"route add {near.ip4} dev to-{near.netdev}",
+        )
+    return router
+
+
+def route_by(number, client, server):
+    for table, (near, far) in enumerate([(client, server), (server, client)], 10):
+        hop = f"via 10.9.1.{number} dev {near.netdev} onlink"
+        MAIN.ip(f"route replace {far.ip4} {hop} src {near.ip4} table {table}")
+
+
+def nvme_disk(client, server):
+    return NvmeDisk(client, server, 1).path
+
+
+def nfs_file(client, server):
+    return nfs_mount(client, server) / "file"
+
+
+@case(each=[nvme_disk], debug=True)
+@case(each=[nfs_file], long=True)
+def storage_outlives_a_move_and_reconnects_when_the_old_hop_goes(attach):
+    the_site()
+    nodes = main_pair("rxe", "rxe")
+    old, _ = (add_router(number, *nodes) for number in (1, 2))
+    route_by(1, *nodes)
+    path, log, ended = attach(*nodes), KernelLog(), counter("ended")
+
+    route_by(2, *nodes)
+    wait_for_rounds(10)
+    write_and_compare(*nodes, path, 1)
+    equal((ended(), log.text), (0, ""))
+
+    old.ip(*(f"link set to-{node.netdev} down" for node in nodes))
+    wait_until(ended, "the connections to end", 3)
+    write_and_compare(*nodes, path, 1)
+
+
+main()

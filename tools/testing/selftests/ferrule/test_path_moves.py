@@ -158,6 +158,27 @@ def ferrule_asks_when_the_peer_falls_silent(family):
         assert solicitations()
 
 
+@case(each=[4], long=True)
+def roce_follows_a_redirect_in_a_vrf(family):
+    site_of("rxe")
+    site = Site("rxe", ["remote"])
+    site.client.host.ip(
+        "link add blue up type vrf table 5",
+        "link set eth0 master blue",
+        f"{site.route('add', family)} table 5",
+    )
+    peer = site.remote.address(family)
+    # An address that the shared site's paths do not have.
+    site.client.host.ip("address add 10.0.1.50/24 dev eth0")
+    site.client.ip4 = "10.0.1.50"
+    _, port = rping_server(site.remote, family)
+    site.client.host.spawn(f"rping -c -I {site.client.ip4} -a {peer} -p {port}")
+    wait_for_path(site.client, site.remote, family, mac=site.gateway(family).mac)
+    old = site.swap_gateways(family)
+    old.host.ip(f"route add {peer} via {site.gateway(family).address(family)} dev near")
+    wait_for_path(site.client, site.remote, family, mac=site.gateway(family).mac)
+
+
 @case(each=KINDS)
 def pending_connect_follows_the_address(kind):
     """The address has moved from a host that is now dead, and its new holder says so late."""

@@ -65,6 +65,7 @@ int rust_helper_dev_send_frame(struct net_device *dev, const u8 *dmac,
 {
 	unsigned int headroom = LL_RESERVED_SPACE(dev);
 	struct sk_buff *skb;
+	int status;
 
 	skb = alloc_skb(headroom + len + dev->needed_tailroom, GFP_ATOMIC);
 	if (!skb)
@@ -79,7 +80,8 @@ int rust_helper_dev_send_frame(struct net_device *dev, const u8 *dmac,
 		kfree_skb(skb);
 		return -EINVAL;
 	}
-	return net_xmit_eval(dev_queue_xmit(skb)) ? -ENOBUFS : 0;
+	status = dev_queue_xmit(skb);
+	return net_xmit_eval(status) ? -ENOBUFS : 0;
 }
 
 bool rust_helper_netif_carrier_ok(const struct net_device *dev)

@@ -39,7 +39,8 @@ class Crowd:
         self.client.host.ip("route add 10.0.0.0/16 dev eth0")
         self._channel = ucma.Channel(self.client.host)
         # A new entry counts as reachable for a while, as it would for TCP.
-        tune_neighbours(self.client, family, base_reachable_time_ms=400)
+        # With a delay that is longer than that, the kernel would probe it for ever.
+        tune_neighbours(self.client, family, base_reachable_time_ms=400, delay_first_probe_time=0)
         for first in range(0, count, ADDRESSES_PER_HOST):
             self._add_peer(min(count - first, ADDRESSES_PER_HOST))
 

@@ -195,6 +195,11 @@ int rust_helper_sk_queued(const struct sock *sk)
 	return READ_ONCE(sk->sk_wmem_queued);
 }
 
+struct page_frag *rust_helper_sk_frag(struct sock *sk)
+{
+	return &sk->sk_frag;
+}
+
 bool rust_helper_sk_owned(const struct sock *sk)
 {
 	return READ_ONCE(sk->sk_lock.owned);
@@ -424,7 +429,6 @@ void rust_helper_tcp_expire_probe_timer(struct sock *sk)
 	tcp_reset_xmit_timer(sk, ICSK_TIME_PROBE0, 0, false);
 }
 
-const unsigned int RUST_CONST_HELPER_SEND_BY_COPY = MSG_DONTWAIT | MSG_NOSIGNAL;
 const unsigned int RUST_CONST_HELPER_SEND_OWN_PAGES =
 	MSG_DONTWAIT | MSG_NOSIGNAL | MSG_SPLICE_PAGES | MSG_NO_SHARED_FRAGS;
 const size_t RUST_CONST_HELPER_GSO_PAYLOAD = GSO_LEGACY_MAX_SIZE - 1 - MAX_TCP_HEADER;

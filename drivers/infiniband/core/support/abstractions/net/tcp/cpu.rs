@@ -2,7 +2,7 @@
 
 //! What each CPU keeps for the data path: the socket that it is working on, and a page to fill.
 //!
-//! The page is the CPU's rather than the socket's, so that an idle connection holds none.
+//! Sockets with short send queues share the CPU's page, so that such a connection holds none.
 
 use crate::bindings;
 use core::ptr::{

@@ -156,6 +156,21 @@ impl Tcp {
         get!(self, sk_stream_memory_free)
     }
 
+    /// Returns the memory that TCP has charged for its send queue.
+    #[inline]
+    pub(super) fn queued(&self) -> usize {
+        get!(self, sk_queued) as usize
+    }
+
+    /// Returns the socket's own page to fill. If there is one, the socket holds a reference to it.
+    #[inline]
+    pub(super) fn frag(&mut self) -> &mut bindings::page_frag {
+        let frag = get!(self, sk_frag);
+        // SAFETY: The field is part of the socket. TCP uses it only under the socket's lock, which
+        // by the invariant we hold, and `self` is borrowed, so we cannot call TCP meanwhile.
+        unsafe { &mut *frag }
+    }
+
     /// Returns whether the peer's FIN has arrived.
     pub fn got_fin(&self) -> bool {
         get!(self, sk_got_fin)

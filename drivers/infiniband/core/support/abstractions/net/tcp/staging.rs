@@ -2,13 +2,10 @@
 
 //! Payload, written straight into the pages that go on the wire.
 //!
-//! Records are packed back to back in this CPU's page, and TCP gets the pages by reference. So
+//! Records are packed back to back in a page, and TCP gets the pages by reference. So
 //! many records cost one copy each and one trip through the stack together.
 
-use super::{
-    cpu::Cpu,
-    Tcp, //
-};
+use super::Tcp;
 use crate::bindings;
 use core::{
     ptr,
@@ -22,8 +19,8 @@ pub const GSO_PAYLOAD: usize = bindings::GSO_PAYLOAD;
 /// Enough for a record of 64 KiB even when only single pages can be had.
 const MAX_PIECES: usize = 20;
 
-/// The size below which a batch, or a send queue, is small.
-const SMALL: usize = 4096;
+/// The longest send queue behind which records still go into the CPU's page.
+const SHORT_QUEUE: usize = 4096;
 
 /// The least that is worth using at the end of a page.
 const MIN_PIECE: u32 = 32;
@@ -73,11 +70,23 @@ impl Staging {
         let before = self.bytes;
         let mut record = Record {
             staging: self,
-            cpu: &mut tcp.cpu,
+            frag: Self::page_for(tcp),
             full: false,
         };
         let (result, full) = (build(&mut record), record.full);
         (result.inspect_err(|_| self.truncate(before)), full)
+    }
+
+    /// Chooses the page to fill.
+    ///
+    /// A piece pins its whole page, yet TCP charges only its bytes. If a peer that does not
+    /// acknowledge had its pieces between those of other sockets, it would pin their bytes too.
+    #[inline]
+    fn page_for(tcp: &mut Tcp) -> &mut bindings::page_frag {
+        match tcp.queued() > SHORT_QUEUE {
+            true => tcp.frag(),
+            false => tcp.cpu.frag(),
+        }
     }
 
     #[inline]
@@ -105,16 +114,8 @@ impl Staging {
         if self.bytes == 0 || !tcp.can_send() {
             return;
         }
-        // A piece pins its whole page, yet TCP charges only its bytes. So that a peer that does not
-        // acknowledge cannot pin a page for each, small batches behind a queue go by copy.
-        // SAFETY: The socket is valid.
-        let copy = self.bytes < SMALL && unsafe { bindings::sk_queued(tcp.sk()) } as usize > SMALL;
         let mut message = bindings::msghdr {
-            msg_flags: if copy {
-                bindings::SEND_BY_COPY
-            } else {
-                bindings::SEND_OWN_PAGES
-            },
+            msg_flags: bindings::SEND_OWN_PAGES,
             ..Default::default()
         };
         let (pieces, source) = (self.pieces.as_ptr(), bindings::ITER_SOURCE);
@@ -171,7 +172,8 @@ impl Drop for Staging {
 /// A record that is being written.
 pub struct Record<'a> {
     staging: &'a mut Staging,
-    cpu: &'a mut Cpu,
+    /// The CPU's or the socket's. It holds a reference to its page, if it has one.
+    frag: &'a mut bindings::page_frag,
     full: bool,
 }
 
@@ -196,7 +198,7 @@ impl Record<'_> {
         if max == 0 {
             return Ok(&mut []);
         }
-        let frag = self.cpu.frag();
+        let frag = &mut *self.frag;
         let continues = |last: &&mut bindings::bio_vec| {
             ptr::eq(last.bv_page, frag.page) && last.bv_offset + last.bv_len == frag.offset
         };
@@ -210,7 +212,7 @@ impl Record<'_> {
         frag.offset += count as u32;
         // SAFETY: The page is valid. It is not in high memory, so it has an address.
         let page = unsafe { bindings::frag_page_address(frag.page) };
-        // SAFETY: These bytes are in the page, and the CPU has given them to nobody else. Any
+        // SAFETY: These bytes are in the page, and `frag` has given them to nobody else. Any
         // value that an earlier user left in them is a valid `u8`.
         Ok(unsafe { slice::from_raw_parts_mut(page.add(start as usize), count) })
     }
@@ -223,7 +225,7 @@ impl Record<'_> {
         if !unsafe { bindings::skb_page_frag_refill(MIN_PIECE, frag, flags) } {
             return Err(Full);
         }
-        // SAFETY: The CPU holds a reference to its page.
+        // SAFETY: `frag` holds a reference to its page.
         unsafe { bindings::frag_page_get(frag.page) };
         // INVARIANT: The piece gets the new reference.
         *piece = bindings::bio_vec {

@@ -11,6 +11,17 @@ endif
 ifneq ($(CONFIG_RUST)$(CONFIG_INFINIBAND)$(CONFIG_MODVERSIONS),ym)
 $(error The kernel needs CONFIG_RUST=y, CONFIG_INFINIBAND=m and no CONFIG_MODVERSIONS: see scripts/kernel/config/required.config)
 endif
+# These are dependencies of one module each, so the others can still be built.
+ifneq ($(CONFIG_FERRULE),n)
+ifeq ($(CONFIG_PREEMPT_RT),y)
+$(error The offload adapter cannot run on a kernel with CONFIG_PREEMPT_RT: CONFIG_FERRULE=n CONFIG_INFINIBAND_FERRULE=n leaves it out)
+endif
+endif
+ifneq ($(CONFIG_INFINIBAND_FERRULE),n)
+ifneq ($(CONFIG_INFINIBAND_VIRT_DMA),y)
+$(error The iWARP device needs CONFIG_INFINIBAND_VIRT_DMA, which a kernel with CONFIG_HIGHMEM lacks: CONFIG_INFINIBAND_FERRULE=n leaves it out)
+endif
+endif
 endif
 
 export CONFIG_RDMA_SUPPORT ?= m

@@ -8,12 +8,22 @@ use kernel::prelude::*;
 
 mod abstractions;
 mod counters;
+mod name;
 mod ratelimit;
+mod share;
+#[cfg(CONFIG_KUNIT = "y")]
+mod share_tests;
 
 use abstractions::bindings;
 pub use abstractions::*;
 pub use counters::Counter;
+pub use name::Name;
 pub use ratelimit::RateLimit;
+pub use share::{
+    Portion,
+    Share,
+    User, //
+};
 
 module! {
     type: Support,

@@ -7,6 +7,7 @@
 
 use super::bindings;
 use kernel::{
+    error::to_result,
     prelude::*,
     seq_file::SeqFile,
     sync::Arc, //
@@ -23,7 +24,7 @@ struct Entry {
 
 // SAFETY: debugfs may be called from any thread.
 unsafe impl Send for Entry {}
-// SAFETY: A shared entry is only used as a parent, which debugfs locks.
+// SAFETY: A shared entry is only used as a parent or renamed, for which debugfs locks it.
 unsafe impl Sync for Entry {}
 
 impl Drop for Entry {
@@ -56,6 +57,13 @@ impl Dir {
             _parent: parent.cloned(),
         };
         Ok(Self(Arc::new(entry, GFP_KERNEL)?))
+    }
+
+    /// Gives it another name, unless that is taken. It sleeps.
+    pub fn rename(&self, name: &CStr) -> Result {
+        // SAFETY: `name` is a C string. By the invariant the entry is live or an error pointer,
+        // which is ignored.
+        to_result(unsafe { bindings::debugfs_set_name(self.0.dentry, name.as_char_ptr()) })
     }
 
     /// Creates a file for root to read, with the text that `show` prints. `show` may sleep.

@@ -102,6 +102,11 @@ struct dentry *rust_helper_debugfs_create_folder(const char *name,
 	return debugfs_create_dir(name, parent);
 }
 
+int rust_helper_debugfs_set_name(struct dentry *dentry, const char *name)
+{
+	return debugfs_change_name(dentry, "%s", name);
+}
+
 void rust_helper_debugfs_remove_recursive(struct dentry *dentry)
 {
 	debugfs_remove_recursive(dentry);

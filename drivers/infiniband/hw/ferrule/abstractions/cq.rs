@@ -95,7 +95,9 @@ unsafe extern "C" fn create_cq<P: Provider>(
         let depth = ring_depth(attr.cqe, MAX_CQ_DEPTH)
             .filter(|_| attr.cqe > 0)
             .ok_or(EINVAL)?;
-        let ring = CompletionRing::new(depth, 1, caller.owner())?;
+        let ring = CompletionRing::new(depth, 1, caller.owner(), |pages| {
+            provider.charge_ring(pages)
+        })?;
         let mapping = caller.map(ring.words())?;
         caller.respond([0, depth], [Mapping::offset(&mapping)])?;
         // SAFETY: The core frees the queue only after this call has failed or `destroy_cq` has run.

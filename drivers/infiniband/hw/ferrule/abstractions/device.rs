@@ -306,11 +306,13 @@ unsafe extern "C" fn get_hw_stats<P: Provider>(
 /// Only `ib_core` may call this, as the operation of this name.
 unsafe extern "C" fn alloc_pd<P: Provider>(
     pd: *mut bindings::ib_pd,
-    _udata: *mut bindings::ib_udata,
+    udata: *mut bindings::ib_udata,
 ) -> c_int {
+    // SAFETY: `udata` is this call's.
+    let owner = unsafe { mmap::Caller::new(udata) }.owner();
     from_result(|| {
         // SAFETY: The core has set the domain's device, which is set up.
-        let data = unsafe { provider::<P>((*pd).device) }.create_pd()?;
+        let data = unsafe { provider::<P>((*pd).device) }.create_pd(owner)?;
         // SAFETY: The core allocated `size_ib_pd` bytes.
         unsafe { Pd::<P>::init(pd, data) };
         Ok(0)

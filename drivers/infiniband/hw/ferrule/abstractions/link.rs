@@ -11,7 +11,8 @@ use super::{
         Device,
         PORT, //
     },
-    provider::Provider, //
+    provider::Provider,
+    rename::NameWatch, //
 };
 use core::ptr::NonNull;
 use kernel::{
@@ -37,7 +38,10 @@ use rdma_support::net::{
 };
 
 /// The link type's registration. Dropping it removes every device of the type.
-pub(crate) struct LinkType(Pin<KBox<Opaque<bindings::rdma_link_ops>>>);
+pub(crate) struct LinkType {
+    ops: Pin<KBox<Opaque<bindings::rdma_link_ops>>>,
+    _names: NameWatch,
+}
 
 // SAFETY: It is only unregistered, which any thread may do.
 unsafe impl Send for LinkType {}
@@ -46,6 +50,8 @@ unsafe impl Sync for LinkType {}
 
 impl LinkType {
     pub(crate) fn register<P: Provider>() -> Result<Self> {
+        // SAFETY: Only `newlink::<P>` makes devices with our driver id.
+        let names = unsafe { NameWatch::register::<P>() }?;
         let ops = bindings::rdma_link_ops {
             type_: c"ferrule".as_char_ptr(),
             newlink: Some(newlink::<P>),
@@ -54,14 +60,14 @@ impl LinkType {
         let ops = KBox::pin(Opaque::new(ops), GFP_KERNEL)?;
         // SAFETY: `ops` is pinned, and is unregistered before it is freed.
         unsafe { bindings::rdma_link_register(ops.get()) };
-        Ok(Self(ops))
+        Ok(Self { ops, _names: names })
     }
 }
 
 impl Drop for LinkType {
     fn drop(&mut self) {
         // SAFETY: `register` registered it. The call waits for a `newlink` in progress.
-        unsafe { bindings::rdma_link_unregister(self.0.get()) };
+        unsafe { bindings::rdma_link_unregister(self.ops.get()) };
         // SAFETY: Our devices have `dealloc_driver`, and no more can be added.
         unsafe { bindings::ib_unregister_driver(bindings::rdma_driver_id_RDMA_DRIVER_FERRULE) };
     }

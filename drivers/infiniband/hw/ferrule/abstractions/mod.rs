@@ -18,6 +18,7 @@ mod object;
 mod post;
 pub(crate) mod provider;
 pub(crate) mod qp;
+mod rename;
 pub(crate) mod ring;
 pub(crate) mod rwlock;
 pub(crate) mod srq;

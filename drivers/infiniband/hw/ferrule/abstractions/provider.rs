@@ -27,7 +27,10 @@ use super::{
 use crate::protocol::{
     grant::Rights,
     negotiate::Agreement,
-    rings::Arming,
+    rings::{
+        Arming,
+        Owner, //
+    },
     work::{
         Completion,
         SendRequest,
@@ -38,7 +41,10 @@ use kernel::{
     prelude::*,
     sync::Arc, //
 };
-use rdma_support::net::NetDevice;
+use rdma_support::{
+    net::NetDevice,
+    Portion, //
+};
 
 /// A device.
 pub(crate) trait Provider: Send + Sync + Sized + 'static {
@@ -52,11 +58,15 @@ pub(crate) trait Provider: Send + Sync + Sized + 'static {
 
     /// `rdma link add`.
     fn new(name: &CStr, port: &NetDevice, handle: DeviceHandle) -> Result<Self>;
+    /// The device has this name now, which may be the one that it had.
+    fn renamed(&self, name: &CStr);
     fn counter_names() -> impl Iterator<Item = &'static CStr>;
     /// In the order of [`Self::counter_names`].
     fn counters(&self) -> impl Iterator<Item = u64>;
 
-    fn create_pd(&self) -> Result<Self::Pd>;
+    /// Counts the pages of a ring against the current process, as no resource limit does.
+    fn charge_ring(&self, pages: usize) -> Result<Portion>;
+    fn create_pd(&self, owner: Owner) -> Result<Self::Pd>;
     /// `start` is the address by which the first byte is known.
     fn create_mr(
         &self,

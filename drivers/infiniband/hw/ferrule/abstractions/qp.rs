@@ -147,10 +147,14 @@ unsafe extern "C" fn create_qp<P: Provider>(
             return Err(EINVAL);
         }
         let capacity = grant(&init.cap, !init.srq.is_null()).ok_or(EINVAL)?;
-        let sends = SendRing::new(capacity.max_send_wr, 0, caller.owner())?;
+        let sends = SendRing::new(capacity.max_send_wr, 0, caller.owner(), |pages| {
+            provider.charge_ring(pages)
+        })?;
         let mut mappings = [caller.map(sends.words())?, None];
         let receives = if init.srq.is_null() {
-            let ring = ReceiveRing::new(capacity.max_recv_wr, 0, caller.owner())?;
+            let ring = ReceiveRing::new(capacity.max_recv_wr, 0, caller.owner(), |pages| {
+                provider.charge_ring(pages)
+            })?;
             mappings[1] = caller.map(ring.words())?;
             Receives::Own(ring)
         } else {

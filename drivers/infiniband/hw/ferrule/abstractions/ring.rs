@@ -5,14 +5,11 @@
 //! No reference into that memory is ever made: words are copied in and out one by one.
 
 use super::bindings;
-use crate::protocol::{
-    limits::RAM_PER_RING_BYTE,
-    rings::{
-        self,
-        Arming,
-        Owner,
-        CONTROL_WORD, //
-    }, //
+use crate::protocol::rings::{
+    self,
+    Arming,
+    Owner,
+    CONTROL_WORD, //
 };
 use core::ptr::NonNull;
 use kernel::{
@@ -23,9 +20,7 @@ use kernel::{
     sync::{
         atomic::{
             atomic_store,
-            Atomic,
             Full,
-            Relaxed,
             Release, //
         },
         barrier::{
@@ -35,7 +30,13 @@ use kernel::{
         Arc, //
     }, //
 };
-use rdma_support::pr_info_ratelimited;
+use rdma_support::Portion;
+
+/// Returns the number of pages of memory that the machine has.
+pub(crate) fn total_pages() -> usize {
+    // SAFETY: It has no requirements.
+    unsafe { bindings::totalram_pages() }
+}
 
 /// Zeroed memory that can be mapped, if it is a process's.
 ///
@@ -46,37 +47,9 @@ use rdma_support::pr_info_ratelimited;
 pub(super) struct Words {
     words: NonNull<u64>,
     len: usize,
-    charge: Option<Charge>,
-}
-
-/// The pages in the rings of all processes.
-static PROCESS_PAGES: Atomic<usize> = Atomic::new(0);
-
-/// Pages counted in [`PROCESS_PAGES`], because no resource limit counts them.
-///
-/// A mapping can keep the pages after this has gone. They are then in its process's resident set,
-/// and still charged to the memory cgroup.
-struct Charge(usize);
-
-impl Charge {
-    fn new(size: usize) -> Result<Self> {
-        let charge = Self(size.div_ceil(PAGE_SIZE));
-        // SAFETY: It has no requirements.
-        let limit = unsafe { bindings::totalram_pages() } / RAM_PER_RING_BYTE;
-        if PROCESS_PAGES.fetch_add(charge.0, Relaxed) + charge.0 > limit {
-            pr_info_ratelimited!(
-                "the queues of processes have reached their limit of {limit} pages\n"
-            );
-            return Err(ENOMEM);
-        }
-        Ok(charge)
-    }
-}
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        PROCESS_PAGES.fetch_sub(self.0, Relaxed);
-    }
+    /// A mapping can keep the pages after this has gone. They are then in its process's resident
+    /// set, and still charged to the memory cgroup.
+    charge: Option<Portion>,
 }
 
 // SAFETY: The memory is not tied to a thread.
@@ -85,10 +58,14 @@ unsafe impl Send for Words {}
 unsafe impl Sync for Words {}
 
 impl Words {
-    fn new(len: usize, owner: Owner) -> Result<Self> {
+    fn new(
+        len: usize,
+        owner: Owner,
+        charge: impl FnOnce(usize) -> Result<Portion>,
+    ) -> Result<Self> {
         let size = len.checked_mul(size_of::<u64>()).ok_or(ENOMEM)?;
         let charge = (owner == Owner::Process)
-            .then(|| Charge::new(size))
+            .then(|| charge(size.div_ceil(PAGE_SIZE)))
             .transpose()?;
         let words = match owner {
             // SAFETY: It has no requirements.
@@ -171,8 +148,16 @@ pub(crate) type CompletionRing = Ring<{ rings::COMPLETION_WORDS }, { rings::COMP
 
 impl<const N: usize, const VALID: u64> Ring<N, VALID> {
     /// `depth` is a power of two. `trailer` more words follow the entries.
-    pub(super) fn new(depth: u32, trailer: usize, owner: Owner) -> Result<Self> {
-        let words = Arc::new(Words::new(depth as usize * N + trailer, owner)?, GFP_KERNEL)?;
+    ///
+    /// `charge` is asked for the pages of a process's ring before they are allocated.
+    pub(super) fn new(
+        depth: u32,
+        trailer: usize,
+        owner: Owner,
+        charge: impl FnOnce(usize) -> Result<Portion>,
+    ) -> Result<Self> {
+        let words = Words::new(depth as usize * N + trailer, owner, charge)?;
+        let words = Arc::new(words, GFP_KERNEL)?;
         Ok(Self {
             words,
             depth,
@@ -272,12 +257,19 @@ impl CompletionRing {
 #[kunit_tests(iw_ferrule_ring)]
 mod tests {
     use super::*;
+    use rdma_support::{
+        Share,
+        User, //
+    };
 
     type Small = Ring<3, 1>;
 
     #[test]
     fn fills_and_wraps() -> Result {
-        let ring = Small::new(2, 0, Owner::Process)?;
+        let share = Share::new(1)?;
+        let ring = Small::new(2, 0, Owner::Process, |pages| {
+            Share::take(&share, User::KERNEL, pages)
+        })?;
         let (mut put, mut get) = (u32::MAX, u32::MAX);
         assert_eq!(ring.take(&mut get), None);
         ring.put(&mut put, &[10, 1, 11])?;
@@ -293,18 +285,19 @@ mod tests {
 
     #[test]
     fn processes_get_only_a_share_of_memory() -> Result {
-        // SAFETY: It has no requirements.
-        let share = unsafe { bindings::totalram_pages() } / RAM_PER_RING_BYTE * PAGE_SIZE;
-        let most = Charge::new(share / 4 * 3)?;
-        assert!(Charge::new(share / 2).is_err());
-        drop(most);
-        assert!(Charge::new(share / 2).is_ok());
+        let share = Share::new(3)?;
+        let charge = |pages| Share::take(&share, User::KERNEL, pages);
+        let two_pages = || Words::new(PAGE_SIZE / 8 + 1, Owner::Process, charge);
+        let first = two_pages()?;
+        assert!(two_pages().is_err());
+        drop(first);
+        assert!(two_pages().is_ok());
         Ok(())
     }
 
     #[test]
     fn arming_follows_the_entries() -> Result {
-        let ring = CompletionRing::new(4, 1, Owner::Kernel)?;
+        let ring = CompletionRing::new(4, 1, Owner::Kernel, |_| Err(EINVAL))?;
         ring.set_arming(Arming::ANY);
         assert_eq!(ring.arming(), Arming::ANY);
         assert_eq!(ring.words.load(4 * rings::COMPLETION_WORDS), Arming::ANY.0);

@@ -82,7 +82,9 @@ unsafe extern "C" fn create_srq<P: Provider>(
         if attr.max_wr == 0 || attr.max_sge as usize > MAX_SGE {
             return Err(EINVAL);
         }
-        let ring = ReceiveRing::new(depth, 0, caller.owner())?;
+        let ring = ReceiveRing::new(depth, 0, caller.owner(), |pages| {
+            provider.charge_ring(pages)
+        })?;
         let mapping = caller.map(ring.words())?;
         caller.respond([depth, 0], [Mapping::offset(&mapping)])?;
         // SAFETY: The core frees the queue only after this call has failed or `destroy_srq` has run.

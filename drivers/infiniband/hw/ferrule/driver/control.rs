@@ -124,7 +124,8 @@ impl Endpoint {
         let mut trace = |state: &State| {
             if state.name() != traced {
                 let tid = self.tid.as_ref().map_or(0, Tid::id);
-                trace_state(&self.device.name, tid, traced, state.name());
+                let name = &self.device.name;
+                name.with(|name| trace_state(name, tid, traced, state.name()));
                 traced = state.name();
             }
         };

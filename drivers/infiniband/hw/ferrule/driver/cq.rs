@@ -144,7 +144,7 @@ pub(crate) struct CqOwner {
 
 impl CqOwner {
     pub(super) fn new(device: &Arc<Device>, setup: CqSetup) -> Result<Self> {
-        let charge = Charge::new(device, Resource::CompletionQueue)?;
+        let charge = Charge::new(device, Resource::CompletionQueue, setup.ring.owner())?;
         let queue = &device.tables.queue;
         let cq = pin_init!(Cq {
             ring: setup.ring,

@@ -40,7 +40,8 @@ use crate::{
             MAX_READ_DEPTH,
             MAX_REGIONS, //
         },
-        negotiate::Depths, //
+        negotiate::Depths,
+        rings::Owner, //
     }, //
 };
 use ferrule::{
@@ -50,12 +51,8 @@ use ferrule::{
 };
 use kernel::{
     prelude::*,
-    str::CString,
     sync::{
-        atomic::{
-            Atomic,
-            Relaxed, //
-        },
+        atomic::Atomic,
         rcu,
         Arc, //
     }, //
@@ -64,7 +61,11 @@ use rdma_support::{
     counters,
     net::NetDevice,
     pr_info_ratelimited,
-    random, //
+    random,
+    Name,
+    Portion,
+    Share,
+    User, //
 };
 
 counters! {
@@ -92,11 +93,13 @@ counters! {
         bad_work_requests,
         /// Completions lost to a full completion queue.
         cq_overflows,
+        /// Objects and rings refused, because a limit or the user's share of it was reached.
+        limit_refusals,
     }
 }
 
 /// The kinds of object of which a device has only so many.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(super) enum Resource {
     Domain,
     Region,
@@ -105,49 +108,66 @@ pub(super) enum Resource {
     QueuePair,
 }
 
-/// The part of a device that its objects refer to. It may be dropped in any context.
-pub(super) struct Device {
-    pub(super) name: CString,
-    pub(super) tables: Arc<Tables>,
-    pub(super) counters: Counters,
-    in_use: [Atomic<u32>; 5],
-}
-
-/// Counts one object against its device's limit.
-pub(super) struct Charge {
-    pub(super) device: Arc<Device>,
-    resource: Resource,
-}
-
-impl Charge {
-    pub(super) fn new(device: &Arc<Device>, resource: Resource) -> Result<Self> {
-        let limit = match resource {
-            Resource::Region => MAX_REGIONS,
-            _ => MAX_OBJECTS,
-        };
-        let others = device.in_use[resource as usize].fetch_add(1, Relaxed);
-        let device = device.clone();
-        let charge = Self { device, resource };
-        if others >= limit {
-            pr_info_ratelimited!(
-                "{}: {resource:?} limit of {limit} reached\n",
-                &*charge.device.name
-            );
-            return Err(ENOMEM);
+impl Resource {
+    fn plural(self) -> &'static str {
+        match self {
+            Self::Domain => "protection domains",
+            Self::Region => "memory regions",
+            Self::CompletionQueue => "completion queues",
+            Self::SharedQueue => "shared receive queues",
+            Self::QueuePair => "queue pairs",
         }
-        Ok(charge)
     }
 }
 
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.device.in_use[self.resource as usize].fetch_sub(1, Relaxed);
+/// The part of a device that its objects refer to. It may be dropped in any context.
+pub(super) struct Device {
+    pub(super) name: Arc<Name>,
+    pub(super) tables: Arc<Tables>,
+    pub(super) counters: Counters,
+    /// One for each [`Resource`], in order.
+    objects: [Arc<Share>; 5],
+}
+
+impl Device {
+    fn take(&self, share: &Arc<Share>, owner: Owner, units: usize, what: &str) -> Result<Portion> {
+        let user = match owner {
+            Owner::Process => User::current(),
+            Owner::Kernel => User::KERNEL,
+        };
+        Share::take(share, user, units).map_err(|error| {
+            self.counters.limit_refusals.inc();
+            let (bound, error) = match error {
+                EDQUOT => ("a user's share of", EDQUOT),
+                // Consumers of verbs know this errno for a device that is full.
+                _ => ("the limit on", ENOMEM),
+            };
+            pr_info_ratelimited!("{}: {bound} {what} is reached\n", &*self.name);
+            error
+        })
+    }
+}
+
+/// Counts one object against its device's limit, and its user's share of that.
+pub(super) struct Charge {
+    pub(super) device: Arc<Device>,
+    _portion: Portion,
+}
+
+impl Charge {
+    pub(super) fn new(device: &Arc<Device>, resource: Resource, owner: Owner) -> Result<Self> {
+        let share = &device.objects[resource as usize];
+        Ok(Self {
+            _portion: device.take(share, owner, 1, resource.plural())?,
+            device: device.clone(),
+        })
     }
 }
 
 /// A protection domain.
 pub(crate) struct Pd {
     pub(super) domain: Domain,
+    pub(super) owner: Owner,
     /// It starts at random, so that a wrong number in a connect is unlikely to name another's pair,
     /// and counts up, because `ib_core` spends a kilobyte on each number that has no neighbours.
     pub(super) last_qp_number: Atomic<u32>,
@@ -220,16 +240,23 @@ impl Provider for Rnic {
     type Listener = Listening;
 
     fn new(name: &CStr, port: &NetDevice, handle: DeviceHandle) -> Result<Self> {
+        let adapter = Adapter::new(port, name, Arc::new(PortWatch(handle), GFP_KERNEL)?)?;
+        let usual = || Share::new(MAX_OBJECTS as usize);
+        let regions = Share::new(MAX_REGIONS as usize)?;
         let device = Device {
-            name: name.try_into()?,
+            name: adapter.name().clone(),
             tables: Tables::get()?,
             counters: Counters::new(),
-            in_use: core::array::from_fn(|_| Atomic::new(0)),
+            objects: [usual()?, regions, usual()?, usual()?, usual()?],
         };
         Ok(Self {
             device: Arc::new(device, GFP_KERNEL)?,
-            adapter: Adapter::new(port, name, Arc::new(PortWatch(handle), GFP_KERNEL)?)?,
+            adapter,
         })
+    }
+
+    fn renamed(&self, name: &CStr) {
+        self.adapter.rename(name);
     }
 
     fn counter_names() -> impl Iterator<Item = &'static CStr> {
@@ -244,11 +271,18 @@ impl Provider for Rnic {
         Iterator::chain(ours, self.adapter.counters())
     }
 
-    fn create_pd(&self) -> Result<Pd> {
+    fn charge_ring(&self, pages: usize) -> Result<Portion> {
+        let share = &self.device.tables.ring_pages;
+        self.device
+            .take(share, Owner::Process, pages, "memory for queues")
+    }
+
+    fn create_pd(&self, owner: Owner) -> Result<Pd> {
         Ok(Pd {
+            owner,
             domain: Domain(self.device.tables.serial()),
             last_qp_number: Atomic::new(random::u32()),
-            _charge: Charge::new(&self.device, Resource::Domain)?,
+            _charge: Charge::new(&self.device, Resource::Domain, owner)?,
         })
     }
 
@@ -259,7 +293,7 @@ impl Provider for Rnic {
         start: u64,
         rights: Rights,
     ) -> Result<RegionOwner> {
-        RegionOwner::new(&self.device, pd.domain, memory, start, rights)
+        RegionOwner::new(&self.device, pd, memory, start, rights)
     }
 
     fn create_cq(&self, setup: CqSetup) -> Result<CqOwner> {

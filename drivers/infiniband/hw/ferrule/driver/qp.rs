@@ -196,7 +196,7 @@ pub(crate) struct QpOwner {
 
 impl QpOwner {
     pub(super) fn new(device: &Arc<Device>, setup: QpSetup<'_, Rnic>) -> Result<Self> {
-        let charge = Charge::new(device, Resource::QueuePair)?;
+        let charge = Charge::new(device, Resource::QueuePair, setup.sends.owner())?;
         let (domain, send_cq, receive_cq) =
             (setup.pd.domain, &setup.send_cq.cq, &setup.receive_cq.cq);
         // A kernel consumer's completions hold pointers.

@@ -137,7 +137,7 @@ pub(crate) struct SrqOwner {
 impl SrqOwner {
     pub(super) fn new(device: &Arc<Device>, domain: Domain, setup: SrqSetup) -> Result<Self> {
         Ok(Self {
-            _charge: Charge::new(device, Resource::SharedQueue)?,
+            _charge: Charge::new(device, Resource::SharedQueue, setup.ring.owner())?,
             queue: ReceiveQueue::new(device, domain, setup.ring, Some(setup.handle))?,
         })
     }

@@ -9,6 +9,7 @@ use super::{
     device::{
         Charge,
         Device,
+        Pd,
         Resource, //
     },
     tables::{
@@ -85,12 +86,12 @@ pub(crate) struct RegionOwner {
 impl RegionOwner {
     pub(super) fn new(
         device: &Arc<Device>,
-        domain: Domain,
+        pd: &Pd,
         memory: Backing,
         start: u64,
         rights: Rights,
     ) -> Result<Self> {
-        let charge = Charge::new(device, Resource::Region)?;
+        let charge = Charge::new(device, Resource::Region, pd.owner)?;
         let staged = memory
             .list_capacity()
             .map(PageList::with_capacity)
@@ -104,7 +105,7 @@ impl RegionOwner {
         let index = insert_anywhere(&device.tables.regions, &region, None)?;
         let stag = (index << KEY_BITS) | (random::u32() >> (u32::BITS - KEY_BITS));
         let grant = Grant {
-            domain,
+            domain: pd.domain,
             extent: Extent {
                 start: Place {
                     stag,

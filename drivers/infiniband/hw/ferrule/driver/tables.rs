@@ -1,11 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What all devices share: the workqueue and the lookup tables.
+//! What all devices share: the workqueue, the lookup tables and the memory for rings.
 
 use super::{
     endpoint::Endpoint,
     qp::Qp,
     region::Region, //
+};
+use crate::{
+    abstractions::ring::total_pages,
+    protocol::limits::RAM_PER_RING_BYTE, //
 };
 use kernel::{
     prelude::*,
@@ -29,7 +33,8 @@ use rdma_support::{
         Kind,
         Queue,
         WorkQueue, //
-    }, //
+    },
+    Share, //
 };
 
 /// Queue pair numbers and the indices of STags have 24 bits.
@@ -51,6 +56,8 @@ pub(super) struct Tables {
     /// Requests that a consumer has yet to answer, by their token.
     #[pin]
     pub(super) offers: RcuMap<usize, Arc<Endpoint>>,
+    /// The pages in the rings of all processes.
+    pub(super) ring_pages: Arc<Share>,
     serial: Atomic<u64>,
 }
 
@@ -111,6 +118,7 @@ impl Registration {
             regions <- RcuMap::new(),
             queue_pairs <- RcuMap::new(),
             offers <- RcuMap::new(),
+            ring_pages: Share::new(total_pages() / RAM_PER_RING_BYTE)?,
             serial: Atomic::new(1),
         });
         Ok(Self {

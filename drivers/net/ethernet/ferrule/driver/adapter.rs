@@ -29,7 +29,6 @@ use super::{
 };
 use kernel::{
     prelude::*,
-    str::CString,
     sync::Arc, //
 };
 use rdma_support::{
@@ -38,6 +37,7 @@ use rdma_support::{
         Kind,
         WorkQueue, //
     },
+    Name, //
 };
 
 /// A port that offloads TCP connections.
@@ -46,7 +46,7 @@ use rdma_support::{
 /// and takes RTNL, and must not be done from one of its callbacks.
 pub struct Adapter {
     // The order of teardown. The queues drain while the resets can still leave by the port.
-    _tables: Tables,
+    tables: Tables,
     _control_queue: WorkQueue,
     _data_queue: WorkQueue,
     _attachment: Attachment,
@@ -62,7 +62,7 @@ impl Adapter {
         let registry = REGISTRY.get().ok_or(ENODEV)?;
         let engine = registry.engines.share_for(port)?;
         let stats = Stats {
-            name: CString::try_from(name)?,
+            name: Arc::new(Name::new(name), GFP_KERNEL)?,
             counters: Counters::new(),
         };
         let stats = Arc::new(stats, GFP_KERNEL)?;
@@ -73,12 +73,28 @@ impl Adapter {
         let tables = Tables::new(&registry.debugfs, &offload)?;
         let attachment = registry.attachments.attach(&offload, client)?;
         Ok(Self {
-            _tables: tables,
+            tables,
             _attachment: attachment,
             _control_queue: control_queue,
             _data_queue: data_queue,
             offload,
         })
+    }
+
+    /// Returns its name, which follows [`Self::rename`].
+    pub fn name(&self) -> &Arc<Name> {
+        &self.offload.stats().name
+    }
+
+    /// Changes its name in the log, in traces and in debugfs. It sleeps.
+    pub fn rename(&self, name: &CStr) {
+        if self.name().with(|old| old == name) {
+            return;
+        }
+        self.name().set(name);
+        if let Err(error) = self.tables.folder.rename(name) {
+            pr_warn!("{name}: its tables in debugfs keep their old name: {error:?}\n");
+        }
     }
 
     /// PASS_OPEN_REQ, with the current task's right to privileged ports. It sleeps.

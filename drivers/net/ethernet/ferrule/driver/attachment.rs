@@ -89,14 +89,11 @@ impl Attachments {
         let rtnl = lock_rtnl();
         let mut list = self.list.lock();
         if list.iter().any(|other| other.is_on(&port.device)) {
-            return Err(refuse(
-                name,
-                &port.device,
-                EEXIST,
-                "it has an adapter already",
-            ));
+            return Err(
+                name.with(|name| refuse(name, &port.device, EEXIST, "it has an adapter already"))
+            );
         }
-        check_port(name, &port.device)?;
+        name.with(|name| check_port(name, &port.device))?;
         list.reserve(1, GFP_KERNEL)?;
         let attached = Attached {
             // Last, so that the administrator's ingress rules apply.
@@ -128,7 +125,8 @@ impl Attachments {
                 && match event {
                     Event::Unregister => true,
                     Event::ChangeUpper => {
-                        check_port(&attached.offload.stats().name, device).is_err()
+                        let name = &attached.offload.stats().name;
+                        name.with(|name| check_port(name, device)).is_err()
                     }
                     _ => false,
                 }

@@ -2,6 +2,7 @@
 
 //! The tables of STIDs and TIDs. A connection's ATID becomes its TID.
 
+use super::stats::Stats;
 use kernel::{
     new_mutex,
     prelude::*,
@@ -14,11 +15,14 @@ use kernel::{
         Mutex, //
     },
 };
+use rdma_support::{
+    Portion,
+    Share,
+    User, //
+};
 
 struct Inner<T> {
-    entries: RBTree<u32, Arc<T>>,
-    /// How many more entries may come.
-    room: usize,
+    entries: RBTree<u32, (Arc<T>, Portion)>,
     last_id: u32,
     closed: bool,
 }
@@ -28,17 +32,20 @@ struct Inner<T> {
 pub(super) struct IdTable<T> {
     #[pin]
     inner: Mutex<Inner<T>>,
+    room: Arc<Share>,
+    stats: Arc<Stats>,
 }
 
 impl<T> IdTable<T> {
-    pub(super) fn new(capacity: usize) -> impl PinInit<Self> {
+    pub(super) fn new(room: Arc<Share>, stats: Arc<Stats>) -> impl PinInit<Self> {
         pin_init!(Self {
             inner <- new_mutex!(Inner {
                 entries: RBTree::new(),
-                room: capacity,
                 last_id: 0,
                 closed: false,
             }),
+            room,
+            stats,
         })
     }
 
@@ -54,14 +61,15 @@ impl<T> IdTable<T> {
         }
     }
 
-    /// Adds an object under a number from [`Self::next_id`].
-    pub(super) fn insert(&self, id: u32, object: Arc<T>) -> Result {
-        let node = RBTreeNode::new(id, object, GFP_KERNEL)?;
+    /// Adds an object under a number from [`Self::next_id`], if the user's share has room for it.
+    pub(super) fn insert(&self, id: u32, object: Arc<T>, user: User) -> Result {
+        let portion = Share::take(&self.room, user, 1)
+            .inspect_err(|_| self.stats.counters.id_refusals.inc())?;
+        let node = RBTreeNode::new(id, (object, portion), GFP_KERNEL)?;
         let mut inner = self.inner.lock();
         if inner.closed {
             return Err(ENODEV);
         }
-        inner.room = inner.room.checked_sub(1).ok_or(ENOSPC)?;
         inner.entries.insert(node);
         Ok(())
     }
@@ -69,8 +77,8 @@ impl<T> IdTable<T> {
     pub(super) fn remove(&self, id: u32) {
         let mut inner = self.inner.lock();
         let node = inner.entries.remove_node(&id);
-        inner.room += usize::from(node.is_some());
         drop(inner);
+        drop(node);
     }
 
     /// Refuses all further entries.
@@ -79,7 +87,9 @@ impl<T> IdTable<T> {
     }
 
     /// Visits each entry in order, under the table's lock.
-    pub(super) fn for_each(&self, visit: impl FnMut(&Arc<T>)) {
-        self.inner.lock().entries.values().for_each(visit);
+    pub(super) fn for_each(&self, mut visit: impl FnMut(&Arc<T>)) {
+        for (object, _) in self.inner.lock().entries.values() {
+            visit(object);
+        }
     }
 }

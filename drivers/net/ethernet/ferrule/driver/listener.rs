@@ -221,7 +221,9 @@ impl Stid {
             offload: offload.clone(),
         });
         let closer = Closer(Arc::pin_init(listener, GFP_KERNEL)?);
-        offload.stids.insert(id, closer.0.clone())?;
+        offload
+            .stids
+            .insert(id, closer.0.clone(), closer.0.owner.user())?;
         if bound.is_ipv6() && bound.ip().is_unspecified() && !req.v6_only {
             let v4 = offload.reserve((Ipv4Addr::UNSPECIFIED, bound.port()).into(), true)?;
             closer.0.listen(v4, &receiver)?;

@@ -49,7 +49,8 @@ use rdma_support::{
         Owner,
         Socket, //
     },
-    work::Queue, //
+    work::Queue,
+    Share, //
 };
 
 /// Dropping it sleeps and takes RTNL. Whoever has a socket in the engine holds a reference.
@@ -85,9 +86,10 @@ impl Offload {
             device: device.ifindex(),
             stats: stats.clone(),
         };
+        let (listeners, connections) = (Share::new(MAX_LISTENERS)?, Share::new(MAX_CONNECTIONS)?);
         let offload = try_pin_init!(Self {
-            stids <- IdTable::new(MAX_LISTENERS),
-            tids <- IdTable::new(MAX_CONNECTIONS),
+            stids <- IdTable::new(listeners, stats.clone()),
+            tids <- IdTable::new(connections, stats.clone()),
             l2t: l2t::Table::new(stats)?,
             reservations: Reservations::new(claims)?,
             control_queue: Queue::clone(control_queue),

@@ -112,13 +112,14 @@ impl Resources {
             tos,
             ..transit::flow_of(&tuple, scope, &owner)
         };
+        let user = owner.user();
         let connection = Connection::new(offload, id, tuple, scope, flow, owner, &socket)?;
         let registration = Registration {
             connection: connection.clone(),
             lease: None,
             offload: offload.clone(),
         };
-        offload.tids.insert(id, connection.clone())?;
+        offload.tids.insert(id, connection.clone(), user)?;
         let mut this = Self {
             socket: WatchedSocket::new(socket, connection),
             registration,

@@ -9,7 +9,7 @@ use crate::{
 use kernel::{
     fmt,
     prelude::*,
-    str::CString, //
+    sync::Arc, //
 };
 use rdma_support::{
     counters,
@@ -17,7 +17,8 @@ use rdma_support::{
         tcp,
         NetRef, //
     },
-    Counter, //
+    Counter,
+    Name, //
 };
 
 counters! {
@@ -61,6 +62,7 @@ counters! {
         path_updates,
         port_conflicts,
         accept_failures,
+        id_refusals,
         time_wait_evictions,
     }
 }
@@ -104,7 +106,7 @@ pub const COUNTER_NAMES: &[&CStr] = &{
 
 /// What every part of an adapter reports to.
 pub(super) struct Stats {
-    pub(super) name: CString,
+    pub(super) name: Arc<Name>,
     pub(super) counters: Counters,
 }
 
@@ -129,12 +131,14 @@ impl Stats {
         self.counter(opcode).inc();
         if trace::enabled() {
             let (label, kind) = (opcode.label(), opcode.id_kind());
-            trace::cpl(
-                &self.name,
-                opcode as u8,
-                id,
-                format_args!("{label} {kind} {id}{details}"),
-            );
+            self.name.with(|name| {
+                trace::cpl(
+                    name,
+                    opcode as u8,
+                    id,
+                    format_args!("{label} {kind} {id}{details}"),
+                )
+            });
         }
     }
 

@@ -29,11 +29,12 @@ macro_rules! row {
 /// The files. Dropping them waits for their readers.
 pub(super) struct Tables {
     _files: [Table; 5],
+    pub(super) folder: Dir,
 }
 
 impl Tables {
     pub(super) fn new(parent: &Dir, offload: &Arc<Offload>) -> Result<Self> {
-        let folder = parent.subdir(&offload.stats().name)?;
+        let folder = offload.stats().name.with(|name| parent.subdir(name))?;
         let table = |name, show: fn(&Offload, &SeqFile)| {
             let offload = offload.clone();
             folder.table(name, move |out| show(&offload, out))
@@ -46,6 +47,7 @@ impl Tables {
                 table(c"ports", ports)?,
                 table(c"time_wait", time_wait)?,
             ],
+            folder,
         })
     }
 }

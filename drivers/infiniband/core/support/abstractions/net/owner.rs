@@ -9,7 +9,10 @@ use super::{
     NetRef,
     Socket, //
 };
-use crate::bindings;
+use crate::{
+    bindings,
+    User, //
+};
 use core::ptr::{
     self,
     NonNull, //
@@ -97,6 +100,14 @@ impl Owner {
     pub fn uid(&self) -> u32 {
         // SAFETY: By the invariant, the socket is valid.
         unsafe { bindings::sk_uid(self.sk()) }
+    }
+
+    /// Returns the user against whose share its connections count.
+    pub fn user(&self) -> User {
+        match self.has_user() {
+            true => User::with_uid(self.uid()),
+            false => User::KERNEL,
+        }
     }
 
     /// Returns the mark that a cgroup's program gave the socket, or zero.

@@ -12,7 +12,7 @@ from lib.adapter import Wire, host_socket, refused, table, ways
 from lib.iwarp import ROLES, Rig, connect_apps, counted, counter, start_app
 from lib.iwarp_wire import REQUEST_KEY, Frame, Op
 from lib.kernel import KernelLog, Trace, set_value
-from lib.ktap import case, equal, main, wait_until
+from lib.ktap import case, defer, equal, main, wait_until
 from lib.rdma import free_port, veth_pair
 from lib.verbs import Cm, Wr
 
@@ -169,6 +169,27 @@ def redirect_from_beyond_the_link_is_counted():
     wire.send(wire.redirect(syn_ack[:44] + following))
     wait_until(bad, "the count")
     equal(taken(), 0, "redirects passed to the host")
+
+
+@case(debug=True)
+def tables_traces_and_log_follow_a_rename():
+    rig = Rig(nodes=veth_pair(None, "ferrule"))
+    node, old = rig.node, rig.node.device
+    session = rig.establish("responder")
+    node.host.tool(f"rdma dev set {old} name renamed")
+    defer(node.host.tool, "rdma link delete renamed")
+    node.device = "renamed"
+    equal(len(table(node, "connections")), 1, "connections")
+    # The old name is free for another device, with tables of its own.
+    rig.plain.host.tool(f"rdma link add {old} type ferrule netdev eth0")
+    rig.plain.device = old
+    equal(table(rig.plain, "connections"), [])
+
+    trace, log = Trace("ferrule/ferrule_cpl", "iw_ferrule"), KernelLog()
+    session.check_traffic()
+    rig.dial(rig.listen()).put(b"not an MPA request frame")
+    wait_until(lambda: "iw_ferrule: renamed: " in log.text, "the new name in the log")
+    equal({line.split()[1] for line in trace.lines()}, {"renamed"}, "names in the trace")
 
 
 main()

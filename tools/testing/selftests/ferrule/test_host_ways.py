@@ -9,6 +9,7 @@ import select
 import socket
 import struct
 import threading
+import time
 
 from lib import gateways
 from lib.adapter import (
@@ -25,7 +26,8 @@ from lib.cm_shell import Shell
 from lib.gateways import sysctl
 from lib.host import MAIN, Namespace, unprivileged
 from lib.iwarp import Rig, check_sends, connect_apps, counted, counter, start_app
-from lib.ktap import case, defer, equal, main, note, scope, wait_until
+from lib.kernel import set_value
+from lib.ktap import SLOWDOWN, case, defer, equal, main, note, scope, wait_until
 from lib.paths import Pinger
 from lib.rdma import Node, add_device, free_port, veth_pair, wait_for_listener
 from lib.twins import USER
@@ -273,6 +275,39 @@ def connection_outlives_its_vlan():
     add_vlan(1)
     for pair in older, connect_apps(*apps, "10.7.0.2", port=port):
         check_sends(*pair)
+
+
+@case(each=[1000])
+@case(each=[576, 1279], long=True)
+def one_port_has_an_mtu_too_small_for_ipv6(mtu):
+    client, server = nodes = veth_pair("ferrule", "ferrule")
+    server.host.ip(f"link set eth0 mtu {mtu}")
+    # veth lets a GSO packet through whatever the size of its segments.
+    for node in nodes:
+        node.host.tool("ethtool -K eth0 tso off gso off")
+    check_sends(*connect_apps(start_app(client), start_app(server), server.ip4), size=100_000)
+    for node in nodes:
+        assert int(table(node, "connections")[0]["mss"]) <= mtu - 40
+
+
+@case()
+def connection_goes_on_while_the_neighbour_table_is_full():
+    client, server = veth_pair("ferrule", "ferrule")
+    pair = connect_apps(start_app(client), start_app(server), server.ip4)
+    check_sends(*pair)
+    # The table is the machine's. Forced collection takes any entry that is unused, and older than
+    # five seconds or in the state NOARP, as those of the engine's devices would be.
+    for threshold in "gc_thresh2", "gc_thresh3":
+        set_value(f"/proc/sys/net/ipv4/neigh/default/{threshold}", 32)
+    other = Namespace()
+    other.ip("link add crowded up type veth peer unused")
+    entries = (f"10.77.0.{host} lladdr 02:00:00:00:00:01 nud reachable" for host in range(1, 65))
+    batch = "\n".join(f"neigh add {entry} dev crowded" for entry in entries)
+    assert "No buffer space" in other.fails(f"ip -force -batch - <<END\n{batch}\nEND")
+    started = time.monotonic()
+    check_sends(*pair)
+    assert time.monotonic() - started < 3 * SLOWDOWN
+    equal([counter(node, "tx_drops") for node in (client, server)], [0, 0], "drops")
 
 
 main()

@@ -225,10 +225,10 @@ class PeerGuest(Host):
         return self.run("\n".join([f"{command} <<'END'", *lines, "END"]))
 
 
-def unprivileged():
-    """Opens the RDMA devices to all. Returns a command that runs its arguments as nobody."""
+def unprivileged(uid=65534):
+    """Opens the RDMA devices to all. Returns a command that runs its arguments as a user."""
     MAIN.run("chmod a+rw /dev/infiniband/*")
-    return "setpriv --reuid=65534 --regid=65534 --clear-groups"
+    return f"setpriv --reuid={uid} --regid={uid} --clear-groups"
 
 
 MAIN = Host()

@@ -108,6 +108,13 @@ def meminfo(field):
     return next(int(row[1]) for row in rows if row[0] == f"{field}:")
 
 
+def free_memory():
+    """Returns the KiB of free pages, with those on the CPUs' lists, which MemFree leaves out."""
+    rows = [line.split() for line in Path("/proc/zoneinfo").read_text().splitlines()]
+    listed = sum(int(row[1]) for row in rows if row[:1] == ["count:"])
+    return meminfo("MemFree") + listed * os.sysconf("SC_PAGE_SIZE") // 1024
+
+
 def kernel_memory():
     """Returns the KiB of slab and vmalloc memory in use, once that has settled."""
     readings = []

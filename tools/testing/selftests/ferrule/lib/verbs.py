@@ -15,6 +15,8 @@ from .ktap import SLOWDOWN
 WAIT_MS = 30_000 * SLOWDOWN
 MEMORY_SIZE = 32 << 20
 GUARD_SIZE = 4096
+# Calls whose commands, and whose answers, fit in a pipe.
+BATCH = 1000
 FILL = b"\xee"
 
 Access = enum.IntFlag("Access", "LOCAL_WRITE REMOTE_WRITE REMOTE_READ")
@@ -230,6 +232,16 @@ class App:
         self.process.stdin.write(" ".join((command, *words)).encode() + b"\n")
         self.process.stdin.flush()
         return self._answer(command)
+
+    def repeat(self, count: int, command: str) -> None:
+        """Makes a call many times, without waiting for each answer. clear() leaves what it makes."""
+        assert self.process.stdin and self.process.stdout
+        for done in range(0, count, BATCH):
+            batch = min(BATCH, count - done)
+            self.process.stdin.write(f"{command}\n".encode() * batch)
+            self.process.stdin.flush()
+            statuses = {self.process.stdout.readline().split()[0] for _ in range(batch)}
+            assert statuses == {b"0"}, f"{command} gave {statuses} after {done} calls"
 
     def wait(self, command: str, *arguments: int) -> list[int] | None:
         try:

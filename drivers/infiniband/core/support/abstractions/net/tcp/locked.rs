@@ -162,6 +162,12 @@ impl Tcp {
         get!(self, sk_queued) as usize
     }
 
+    /// Returns whether TCP has taken bytes that it has yet to send for the first time.
+    #[inline]
+    pub(super) fn has_unsent(&self) -> bool {
+        get!(self, sk_write_seq) != get!(self, sk_snd_nxt)
+    }
+
     /// Returns the socket's own page to fill. If there is one, the socket holds a reference to it.
     #[inline]
     pub(super) fn frag(&mut self) -> &mut bindings::page_frag {
@@ -249,7 +255,7 @@ impl Tcp {
                 bindings::tcp_forget_backoff(self.sk());
                 bindings::tcp_expire_rto(self.sk());
             }
-        } else if get!(self, sk_write_seq) != get!(self, sk_snd_nxt) {
+        } else if self.has_unsent() {
             // TCP keeps what IP has refused, and tries again as it probes a closed window.
             // SAFETY: The socket is locked and open, with a segment for its timer to send.
             unsafe {

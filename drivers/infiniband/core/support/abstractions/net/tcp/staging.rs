@@ -83,7 +83,8 @@ impl Staging {
     /// acknowledge had its pieces between those of other sockets, it would pin their bytes too.
     #[inline]
     fn page_for(tcp: &mut Tcp) -> &mut bindings::page_frag {
-        match tcp.queued() > SHORT_QUEUE {
+        // TCP adds to a segment that it has not sent, so even a short queue could pin dozens.
+        match tcp.queued() > SHORT_QUEUE || tcp.has_unsent() {
             true => tcp.frag(),
             false => tcp.cpu.frag(),
         }

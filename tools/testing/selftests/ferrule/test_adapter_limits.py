@@ -4,6 +4,7 @@
 
 import contextlib
 import itertools
+import time
 from pathlib import Path
 
 from lib.adapter import Wire, table, unseen_by_host
@@ -29,7 +30,7 @@ def ten_times_the_cap_in_syns():
     )
     # The SYN-ACKs go to a host that ignores them, so the handshakes stay half open.
     rig.node.host.ip(f"route add 10.9.0.0/16 via {rig.plain.ip4}")
-    slab = meminfo("SUnreclaim")
+    slab, started = meminfo("SUnreclaim"), time.monotonic()
     with unseen_by_host(rig.node):
         for number in range(10 * MAX_BACKLOG):
             wire.source = bytes([10, 9, number // 250, number % 250 + 1])
@@ -39,7 +40,10 @@ def ten_times_the_cap_in_syns():
         grown = meminfo("SUnreclaim") - slab
         note(f"slab grew by {grown} KiB")
         assert grown < 2048
-        wait_until(lambda: counter(rig.node, "tcp_syn_cookies") >= 8 * MAX_BACKLOG, "SYN cookies")
+        # A full listener gives up a handshake after seven seconds, and another takes its place.
+        seconds, cookies = time.monotonic() - started, counter(rig.node, "tcp_syn_cookies")
+        note(f"{cookies} cookies in {seconds:.0f} s")
+        assert cookies >= max(8 - seconds // 7, 1) * MAX_BACKLOG
         equal([len(table(rig.node, name)) for name in ("connections", "l2t")], [1, 1])
         with counted(rig.node, "tcp_syn_cookies"):
             rig.establish("responder", port=port).check_traffic()

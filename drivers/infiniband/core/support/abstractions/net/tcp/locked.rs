@@ -156,6 +156,27 @@ impl Tcp {
         get!(self, sk_stream_memory_free)
     }
 
+    /// Returns the memory that TCP has charged for its send queue.
+    #[inline]
+    pub(super) fn queued(&self) -> usize {
+        get!(self, sk_queued) as usize
+    }
+
+    /// Returns whether TCP has taken bytes that it has yet to send for the first time.
+    #[inline]
+    pub(super) fn has_unsent(&self) -> bool {
+        get!(self, sk_write_seq) != get!(self, sk_snd_nxt)
+    }
+
+    /// Returns the socket's own page to fill. If there is one, the socket holds a reference to it.
+    #[inline]
+    pub(super) fn frag(&mut self) -> &mut bindings::page_frag {
+        let frag = get!(self, sk_frag);
+        // SAFETY: The field is part of the socket. TCP uses it only under the socket's lock, which
+        // by the invariant we hold, and `self` is borrowed, so we cannot call TCP meanwhile.
+        unsafe { &mut *frag }
+    }
+
     /// Returns whether the peer's FIN has arrived.
     pub fn got_fin(&self) -> bool {
         get!(self, sk_got_fin)
@@ -234,7 +255,7 @@ impl Tcp {
                 bindings::tcp_forget_backoff(self.sk());
                 bindings::tcp_expire_rto(self.sk());
             }
-        } else if get!(self, sk_write_seq) != get!(self, sk_snd_nxt) {
+        } else if self.has_unsent() {
             // TCP keeps what IP has refused, and tries again as it probes a closed window.
             // SAFETY: The socket is locked and open, with a segment for its timer to send.
             unsafe {

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import probes
 import report
-from lib.host import MAIN
+from lib.host import MAIN, PEER
 from lib.kernel import set_value, use_cms
-from lib.ktap import scope
+from lib.ktap import defer, scope
 from lib.rdma import Node, guest_pair, veth_pair
 
 Probe = Callable[[Node, Node], float]
@@ -31,28 +31,37 @@ class Measure:
     lower_is_better: bool = False
 
 
-def on(kind: str | None, probe: Probe, mtu: int = 1500, cms: str = "rust") -> Round:
+def choose_crc(kind: str | None, crc: bool) -> None:
+    """siw asks for no CRC, so the rounds that are compared with it go without."""
+    if kind == "ferrule":
+        MAIN.run("modprobe iw_ferrule")
+        set_value("/sys/module/iw_ferrule/parameters/crc", int(crc))
+
+
+def on(
+    kind: str | None, probe: Probe, mtu: int = 1500, cms: str = "rust", crc: bool = False
+) -> Round:
     """Returns a round of the probe over veth, between new devices of that kind."""
 
     def run() -> float:
         if cms != "rust":
             use_cms(cms)
+        choose_crc(kind, crc)
         return probe(*veth_pair(kind, kind, mtu))
 
     return run
 
 
 def between_guests(kind: str | None, probe: Probe) -> Round:
-    return lambda: probe(*guest_pair(kind, kind))
+    def run() -> float:
+        choose_crc(kind, False)
+        if kind == "ferrule":
+            parameter = "/sys/module/iw_ferrule/parameters/crc"
+            PEER.run(f"modprobe iw_ferrule && echo 0 >{parameter}")
+            defer(PEER.run, f"echo 1 >{parameter}")
+        return probe(*guest_pair(kind, kind))
 
-
-def with_crc(run: Round) -> Round:
-    def checked() -> float:
-        MAIN.run("modprobe iw_ferrule")
-        set_value("/sys/module/iw_ferrule/parameters/crc", 1)
-        return run()
-
-    return checked
+    return run
 
 
 def against_siw(probe: Probe, mtu: int = 1500) -> dict[str, Round]:
@@ -72,7 +81,7 @@ def data_path() -> Iterator[Measure]:
             yield Measure(f"{program}, MTU {mtu}", "MiB/s", series, target, mtu)
         series = {kind: between_guests(kind, probe) for kind in ("ferrule", "siw")}
         yield Measure(f"{program}, two guests", "MiB/s", series, 1.5)
-        series = {"ferrule": with_crc(on("ferrule", probe))}
+        series = {"ferrule": on("ferrule", probe, crc=True)}
         yield Measure(f"{program}, CRC", "MiB/s", series, None, crc=True)
     for program in "ib_send_lat", "ib_read_lat":
         series = against_siw(partial(probes.latency, program=program))

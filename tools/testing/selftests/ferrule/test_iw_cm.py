@@ -155,6 +155,27 @@ def a_provider_may_outlast_the_consumer():
 
 
 @case(debug=True)
+def destroy_waits_for_the_handshake_of_hardware():
+    shell = mock_shell()
+    good, bad, server = shell.connect(7), shell.connect(7), accepted(shell)
+    shell.run(f"mock_hardware {good}")
+    for number, outcome, expected in (
+        (good, (REPLY,), ["qp_aborted", "qp_released", "destroyed"]),
+        (bad, (REPLY, -errno.ETIMEDOUT), ["qp_released", "destroyed"]),
+        (server, (ESTABLISHED,), ["qp_aborted", "qp_released", "destroyed"]),
+    ):
+        shell.read()
+        before = shell.history(number)
+        shell.start(f"destroy {number}").join(0.2)
+        shell.read()
+        meanwhile = shell.history(number)
+        shell.run(shell.upcall(number, *outcome))
+        equal(meanwhile, before, "what happened before the outcome")
+        shell.wait(number, "destroyed")
+        equal(shell.history(number), before + expected)
+
+
+@case(debug=True)
 def only_an_automatic_port_can_change():
     shell = mock_shell()
     for source_port, expected in (0, 4000), (3000, 3000):

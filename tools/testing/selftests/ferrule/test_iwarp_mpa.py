@@ -2,16 +2,31 @@
 # SPDX-License-Identifier: GPL-2.0
 """Setting up and ending connections with the test peer (RFC 5044 and 6581)."""
 
+import contextlib
 import errno
 import socket
 import struct
 import time
 from dataclasses import replace
 
-from lib.iwarp import QUIET_MS, ROLES, Rig, Session, check_flushed, configure, counted, pattern
+from lib.cm_shell import Shell
+from lib.iwarp import (
+    QUIET_MS,
+    ROLES,
+    Rig,
+    Session,
+    check_flushed,
+    configure,
+    counted,
+    counter,
+    impaired,
+    link,
+    pattern,
+)
+from lib.iwarp_peer import TIMEOUT, Peer
 from lib.iwarp_wire import REPLY_KEY, REQUEST_KEY, Cause, Enhanced, Frame, Framing, Op, Rtr, Segment
-from lib.ktap import LONG, SLOWDOWN, case, defer, equal, main
-from lib.rdma import free_port
+from lib.ktap import LONG, SLOWDOWN, case, defer, equal, main, wait_until
+from lib.rdma import free_port, veth_pair
 from lib.verbs import Cm, QpState, Wr
 
 REVISIONS = {1: Frame(1, None), 2: Frame()}
@@ -71,7 +86,7 @@ def revision_1_can_be_the_default():
     rig = Rig()
     configure(mpa_rev=1)
     session = rig.establish("initiator", REVISIONS[1], b"hello")
-    equal(session.frame, Frame(1, None, private=b"hello"), "request")
+    equal(session.frame, Frame(1, None, crc=True, private=b"hello"), "request")
     session.check_traffic()
 
 
@@ -107,7 +122,8 @@ def frame_arrives_byte_by_byte(role):
 
 @case()
 def first_fpdu_shares_a_segment_with_the_reply():
-    qp, peer, _ = Rig().start_connect()
+    qp, peer, request = Rig().start_connect()
+    peer.start_framing(Frame(), request)
     target = qp.app.region(5)
     qp.post_recv(target.sge())
     peer.put(Frame().pack(REPLY_KEY) + peer.frame(peer.segments(Op.SEND, b"early")))
@@ -140,6 +156,22 @@ def peer_rejects(revision):
 
 
 @case()
+def reject_passes_on_the_peers_read_limits():
+    """To a consumer of iw_cm: rdma_cm has no room for them in its event."""
+    rig = Rig()
+    with rig.node.host.entered(), socket.create_server((rig.node.ip4, 0)) as listener:
+        listener.settimeout(TIMEOUT)
+        shell = Shell(rig.node.ip4)
+        client = shell.connect(listener.getsockname()[1])
+        peer = Peer(listener.accept()[0])
+    defer(peer.close)
+    peer.read_request()
+    peer.put(Frame(enhanced=Enhanced(ird=3, ord=9), reject=True).pack(REPLY_KEY))
+    event = shell.wait(client, "rejected")
+    equal((event.ird, event.ord), ("3", "9"), "the peer's IRD and ORD")
+
+
+@case()
 def nobody_listens():
     rig = Rig()
     qp = rig.app.qp(rig.app.resolve(rig.plain.ip4, free_port()))
@@ -159,6 +191,7 @@ def responder_keeps_within_the_peers_read_limits():
 def peer_wants_more_reads_than_the_device_can_take():
     qp, peer, request = Rig().start_connect(ird=3, ord=5)
     equal((request.enhanced.ird, request.enhanced.ord), (3, 5), "IRD and ORD")
+    peer.start_framing(Frame(), request)
     peer.put(Frame(enhanced=Enhanced(ord=qp.app.limits().ird + 1)).pack(REPLY_KEY))
     equal(peer.receive_terminate().cause, Cause.MPA_INSUFFICIENT_IRD)
     check_connect_failed(qp)
@@ -189,7 +222,6 @@ def responder_names_its_own_rtr_if_none_offered_suits():
 @case(each=["WRITE", "READ"])
 def initiator_sends_the_agreed_rtr(choice):
     rig = Rig()
-    configure(peer_to_peer=1)
     session = rig.establish("initiator", peer_to_peer(Rtr[choice]))
     offer = session.frame.enhanced
     equal((offer.peer_to_peer, offer.rtr), (True, Rtr.WRITE | Rtr.READ), "offer")
@@ -201,25 +233,42 @@ def initiator_sends_the_agreed_rtr(choice):
 @case()
 def initiator_is_told_of_an_rtr_that_it_did_not_offer():
     rig = Rig()
-    configure(peer_to_peer=1, rtr=1)
+    configure(rtr=1)
     qp, peer, request = rig.start_connect()
     equal(request.enhanced.rtr, Rtr.WRITE, "offer")
+    peer.start_framing(Frame(), request)
     peer.put(peer_to_peer(Rtr.READ).pack(REPLY_KEY))
     equal(peer.receive_terminate().cause, Cause.MPA_NO_MATCHING_RTR)
     check_connect_failed(qp)
 
 
+@case(each=REVISIONS)
+def defaults_are_crc_and_peer_to_peer_and_a_peer_may_lack_that_mode(revision):
+    session = Rig().establish("initiator", REVISIONS[revision])
+    equal((session.frame.crc, session.frame.enhanced.peer_to_peer), (True, True), "request")
+    session.check_traffic()
+
+
 @case()
-def peer_to_peer_initiator_meets_revision_1():
+def peer_to_peer_can_be_turned_off():
     rig = Rig()
-    configure(peer_to_peer=1)
-    rig.establish("initiator", REVISIONS[1]).check_traffic()
+    configure(peer_to_peer=0)
+    equal(rig.establish("initiator").frame.enhanced, Enhanced(), "request")
+
+
+@case()
+def responder_without_an_rtr_waits_two_round_trips():
+    rig, delay = Rig(), 0.25
+    with impaired(rig.plain, f"delay {delay}s"):
+        session = rig.establish("responder")
+        session.qp.post(Wr.SEND, session.qp.app.region(b"first").sge())
+        assert session.peer.is_silent(delay / 2)
+        equal(session.peer.receive(Op.SEND).payload, b"first")
 
 
 @case(debug=True, each=ROLES)
 def peer_closes_around_a_read_rtr(role):
     rig = Rig()
-    configure(peer_to_peer=1)
     for round in range(60 if LONG else 6):
         if role == "initiator":
             qp, peer, _ = rig.start_connect()
@@ -374,11 +423,43 @@ def qp_ends_its_connection_by(how):
 
 @case()
 def peer_never_answers_a_close():
-    session = with_receives("responder")
-    configure(mpa_timeout_ms=500)
-    with counted(Rig().node, "mpa_timeouts"):
-        session.qp.disconnect()
-        session.check_ended()
+    rig = Rig(nodes=veth_pair(None, "ferrule"))
+    session = rig.establish("initiator")
+    configure(mpa_timeout_ms=300)
+    session.qp.disconnect()
+    session.check_ended()
+    wait_until(lambda: counter(rig.node, "cpl_close_con_rpl"), "the close to end")
+    equal(session.peer.wait_closed(), "FIN")
+
+    # There has been no reset, and a late FIN is still acknowledged.
+    peer = session.peer.socket
+    peer.shutdown(socket.SHUT_WR)
+    wait_until(lambda: peer.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) == b"\7", "CLOSE")
+    equal(peer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR), 0, "the peer's error")
+
+
+@case(each=["exit_in_mid_message"])
+@case(long=True, each=["disconnect", "exit"])
+def completed_sends_outlast_an_outage_after(how):
+    rig = Rig(nodes=link(None, "ferrule"))
+    session = rig.establish("initiator")
+    qp, data = session.qp, rig.app.region(pattern(1000))
+    sent = data.read()
+    configure(mpa_timeout_ms=100)
+    with impaired(rig.plain, "loss 100%"), impaired(rig.node, "loss 100%"):
+        for _ in range(4):
+            qp.post(Wr.SEND, data.sge())
+            qp.send_cq.next()
+        if how == "exit_in_mid_message":
+            qp.post(Wr.WRITE, rig.app.region(8 << 20).sge(), rkey=1)
+        qp.disconnect() if how == "disconnect" else rig.app.close()
+        time.sleep(0.5)
+    for _ in range(4):
+        equal(session.peer.receive(Op.SEND).payload, sent)
+    with contextlib.suppress(EOFError):
+        while not session.peer.receive_segment().last:
+            pass
+    equal(session.peer.wait_closed(), "FIN")
 
 
 main()

@@ -21,7 +21,9 @@ QP_ERRORS = (Async.QP_FATAL, Async.QP_REQ_ERR, Async.QP_ACCESS_ERR)
 @case(each=[("initiator", "no_crc")])
 @case(long=True, each=[("responder", "no_crc"), *((role, "crc") for role in ROLES)])
 def messages_of_every_size(role, crc):
-    session = Rig().establish(role, Frame(crc=crc == "crc"))
+    rig = Rig()
+    configure(crc=0)
+    session = rig.establish(role, Frame(crc=crc == "crc"))
     for size in 0, 1, 2, 3, 4, 1424, 1425, 4096, 20_001 if crc == "crc" else 300_001:
         session.check_traffic(size)
     mss = session.peer.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG)
@@ -150,12 +152,6 @@ class Scene:
         """Returns memory that must stay as it is."""
         region = self.app.region(SIZE, access, pd)
         self._checks.append(region.untouched)
-        return region
-
-    def granted(self, size):
-        """Returns memory that may be written, unlike what is around it."""
-        region = self.app.region(size)
-        self._checks.append(region.guards_intact)
         return region
 
     def is_unharmed(self):
@@ -338,14 +334,28 @@ def fault(name, role):
 @case(each=[(role, part) for role in ROLES for part in ("payload", "offset")])
 def wrong_crc(role, part):
     def corrupt(scene):
-        # The payload may land before the CRC is known, but only in what the peer was granted.
-        scene.qp.post_recv(scene.granted(100).sge())
+        scene.qp.post_recv(scene.region().sge())
         fpdu = bytearray(scene.peer.frame(scene.peer.segments(Op.SEND, bytes(100))))
         fpdu[50 if part == "payload" else 19] ^= 1
         scene.peer.put(fpdu)
 
     with counted(Rig().node, "crc_errors"):
         check_fault(role, corrupt, Cause.MPA_CRC, frame=Frame(crc=True))
+
+
+@case(each=[60])
+@case(long=True, each=[1, 5000])
+def damaged_header_writes_nothing_in_an_fpdu_cut_every(step):
+    def corrupt(scene):
+        write = scene.peer.segments(Op.WRITE, bytes(100), *remote(scene.region()))
+        fpdu = bytearray(scene.peer.frame(write))
+        # The offset still lies within the region.
+        fpdu[15] ^= 0x10
+        scene.peer.put(fpdu[:step])
+        assert scene.peer.is_silent(0.1) or step > len(fpdu)
+        scene.peer.put(fpdu[step:], step)
+
+    check_fault("responder", corrupt, Cause.MPA_CRC, frame=Frame(crc=True))
 
 
 @case(each=["empty_ulpdu", "half_a_header", "short_read_request", "short_response"])
@@ -428,7 +438,6 @@ def tshark_finds_nothing_malformed():
     )
     tcpdump.wait_for("listening on")
 
-    configure(crc=1, peer_to_peer=1)
     p2p = Enhanced(peer_to_peer=True, rtr=Rtr.READ)
     for role, frame in zip(ROLES * 2, [Frame(enhanced=p2p), Frame(), *[Frame(1, None)] * 2]):
         session = rig.establish(role, frame, b"private")

@@ -27,14 +27,13 @@ def on_one_host(family):
 @case(long=True, each=PAIRS[:3])
 def largest_pings_with_crc(client_kind, server_kind):
     client, server = link(client_kind, server_kind)
-    configure(crc=1)
     rping(client, server, count=3, options="-S 65535")
 
 
 @case(long=True, each=[(server_kind, rtr) for server_kind in ("ferrule", "siw") for rtr in (1, 2)])
 def peer_to_peer(server_kind, rtr):
     client, server = link("ferrule", server_kind)
-    configure(peer_to_peer=1, rtr=rtr)
+    configure(rtr=rtr)
     rping(client, server)
 
 

@@ -272,6 +272,16 @@ impl<'a> Provider<'a> {
         Ok(flags & bindings::iw_flags_IW_F_NO_PORT_MAP != 0)
     }
 
+    /// Tells whether the provider is known to give up a handshake whose QP enters the error state.
+    pub(crate) fn cancels_handshakes(&self) -> bool {
+        self.device().is_ok_and(|device| {
+            // SAFETY: The device is valid, and its operations do not change once it is registered.
+            let driver = unsafe { (*device).ops.driver_id };
+            driver == bindings::rdma_driver_id_RDMA_DRIVER_FERRULE
+                || driver == bindings::rdma_driver_id_RDMA_DRIVER_SIW
+        })
+    }
+
     /// Returns the names of the device and its interface, cut to fit.
     pub(crate) fn names(&self) -> Result<DeviceNames> {
         let device = self.device()?;

@@ -102,10 +102,14 @@ impl Upcalls for Endpoint {
     fn upcall(id: &Arc<Id>, event: ProviderEvent<'_>) -> Result {
         let mut locked = id.lifetime.lock();
         let state = locked.machine.state();
+        let awaited = locked.machine.awaits_outcome();
         let kind = event.kind();
         let step = kind
             .ok_or(WrongState)
             .and_then(|kind| id.step(&mut locked, |machine| machine.upcall(kind)));
+        if awaited && !locked.machine.awaits_outcome() {
+            id.outcome.complete_all();
+        }
 
         match step {
             Ok(None) => return Ok(()),

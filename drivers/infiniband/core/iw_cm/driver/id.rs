@@ -11,7 +11,10 @@ use kernel::{
     alloc::Flags,
     prelude::*,
     static_lock_class,
-    sync::Arc, //
+    sync::{
+        Arc,
+        Completion, //
+    }, //
 };
 use rdma_support::{
     new_job,
@@ -64,6 +67,9 @@ pub(crate) struct Endpoint {
     pub(super) lifetime: Lifetime<Id>,
     #[pin]
     pub(super) delivery: Job<Id>,
+    /// Completed when the provider reports the outcome of a connect or an accept.
+    #[pin]
+    pub(super) outcome: Completion,
     pub(super) services: Arc<Services>,
     _counted: Counted,
 }
@@ -123,6 +129,7 @@ impl Id {
         let endpoint = pin_init!(Endpoint {
             lifetime <- lifetime,
             delivery <- new_job!(&services.events, "iw_cm_delivery"),
+            outcome <- Completion::new(),
             services,
             _counted: Counted::new(),
         });
@@ -176,6 +183,11 @@ impl Managed for Id {
 
     fn tear_down(self: &Arc<Self>, _verdict: c_int) {
         let mut provider = self.provider();
+        // irdma goes on with a handshake whose QP is in the error state, and then ignores a second
+        // move there. So its connection would never end, and destroying the QP would hang.
+        if !provider.cancels_handshakes() && self.lifetime.lock().machine.awaits_outcome() {
+            self.outcome.wait_for_completion();
+        }
         // Errors are of no use here: the provider has let go all the same.
         match self.advance(Machine::destroy) {
             Cleanup::Nothing => {}

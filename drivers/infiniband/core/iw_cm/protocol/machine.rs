@@ -193,6 +193,12 @@ impl Machine {
         )
     }
 
+    /// Tells whether the provider has yet to say how a connect or an accept has gone.
+    pub(crate) fn awaits_outcome(&self) -> bool {
+        matches!(self.state, State::Connecting | State::Accepting)
+    }
+
+    /// Unless the provider can cancel a handshake, [`Self::awaits_outcome`] has to be false.
     pub(crate) fn destroy(&mut self) -> Cleanup {
         match core::mem::replace(&mut self.state, State::Destroyed) {
             State::Listening => Cleanup::StopListening,

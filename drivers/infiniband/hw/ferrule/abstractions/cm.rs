@@ -144,7 +144,7 @@ impl CmId {
             bindings::iw_cm_event_type_IW_CM_EVENT_CONNECT_REPLY;
         let (kind, status, depths, private): (_, _, _, &[u8]) = match event {
             Event::Connected(depths, private) => (REPLY, 0, Some(depths), private),
-            Event::Failed(failure, private) => (REPLY, errno(failure), None, private),
+            Event::Failed(failure, depths, private) => (REPLY, errno(failure), depths, private),
             Event::Accepted(depths) => (
                 bindings::iw_cm_event_type_IW_CM_EVENT_ESTABLISHED,
                 0,

@@ -9,6 +9,8 @@ struct iw_ferrule_parameters iw_ferrule_parameters = {
 	.mpa_rev = 2,
 	.mpa_timeout_ms = 10000,
 	.rtr = 3,
+	.crc = true,
+	.peer_to_peer = true,
 };
 
 #define bounded_param(name, min, max)						\
@@ -29,7 +31,7 @@ bounded_param(rtr, 1, 3);
 MODULE_PARM_DESC(rtr, "Ready-to-receive messages to offer: 1 Write, 2 Read, 3 both (default)");
 
 module_param_named(crc, iw_ferrule_parameters.crc, bool, 0644);
-MODULE_PARM_DESC(crc, "Ask for the MPA CRC (default off)");
+MODULE_PARM_DESC(crc, "Ask for the MPA CRC (default on)");
 
 module_param_named(peer_to_peer, iw_ferrule_parameters.peer_to_peer, bool, 0644);
-MODULE_PARM_DESC(peer_to_peer, "Connect in peer-to-peer mode (default off)");
+MODULE_PARM_DESC(peer_to_peer, "Connect in peer-to-peer mode (default on)");

@@ -26,7 +26,6 @@ use crate::{
             Event,
             Gone,
             Input,
-            Leave,
             Notice,
             State,
             Wait, //
@@ -66,7 +65,7 @@ use rdma_support::{
     time::now_ms, //
 };
 
-/// See [`Wait::Grace`].
+/// What [`Wait::Grace`] allows the initiator's host, on top of two round trips.
 const GRACE_MS: i64 = 20;
 /// How long a consumer may take to accept or reject. No initiator waits longer.
 const CONSUMER_MS: i64 = 120_000;
@@ -133,12 +132,12 @@ impl Endpoint {
             trace(state);
         }
         if self.stream_ended.xchg(false, Relaxed) {
-            state.handle(Input::Leave(Leave::Orderly), &mut fx);
+            state.handle(Input::Leave, &mut fx);
             trace(state);
         }
         let result = step(state, &mut fx);
         trace(state);
-        if matches!(state, State::Closing | State::Closed) {
+        if matches!(state, State::Closing { .. } | State::Closed) {
             fx.holdings.id = None;
         }
         let kick = fx.kick;
@@ -166,10 +165,10 @@ impl Endpoint {
     }
 
     /// The queue pair ends the connection.
-    pub(super) fn leave(self: &Arc<Self>, how: Leave) {
+    pub(super) fn leave(self: &Arc<Self>) {
         // What was posted before the disconnect gets its chance.
         self.kick();
-        self.handle(Input::Leave(how));
+        self.handle(Input::Leave);
     }
 
     pub(super) fn expire(self: &Arc<Self>) {
@@ -297,6 +296,10 @@ impl Effects for Step<'_> {
         self.kick = true;
     }
 
+    fn hasten_close(&mut self) {
+        self.endpoint.close_now();
+    }
+
     fn abort(&mut self) {
         self.endpoint.tid.as_ref().inspect(|tid| tid.abort());
         self.kick = false;
@@ -337,14 +340,9 @@ impl Effects for Step<'_> {
         }
     }
 
-    fn stop_stream(&mut self) -> bool {
-        let mid_message = self
-            .holdings
-            .qp
-            .as_ref()
-            .is_some_and(|qp| qp.fail(self.loss));
+    fn stop_stream(&mut self) {
+        self.holdings.qp.as_ref().inspect(|qp| qp.fail(self.loss));
         self.release_queue_pair();
-        mid_message
     }
 
     fn release_queue_pair(&mut self) {
@@ -360,7 +358,10 @@ impl Effects for Step<'_> {
         let delay = wait.map(|wait| match wait {
             Wait::Peer => mpa_timeout(),
             Wait::Consumer => Delta::from_millis(CONSUMER_MS),
-            Wait::Grace => Delta::from_millis(GRACE_MS),
+            Wait::Grace => {
+                let round_trip = self.endpoint.tid.as_ref().and_then(Tid::round_trip);
+                Delta::from_millis(GRACE_MS + 2 * round_trip.map_or(0, Delta::as_millis))
+            }
         });
         self.holdings.deadline =
             delay.and_then(|it| NonZero::new(now_ms() + it.as_millis() as u64));

@@ -11,14 +11,17 @@ use super::{
     engine::Ended,
     qp::Qp, //
 };
-use crate::protocol::{
-    endpoint::Input,
-    fpdu::Full,
-    mpa::{
-        FrameReader,
-        Kind, //
-    },
-    terminate::Terminate, //
+use crate::{
+    abstractions::mpa_timeout,
+    protocol::{
+        endpoint::Input,
+        fpdu::Full,
+        mpa::{
+            FrameReader,
+            Kind, //
+        },
+        terminate::Terminate, //
+    }, //
 };
 use core::mem;
 use ferrule::{
@@ -155,10 +158,18 @@ impl Endpoint {
             outbox.terminate = None;
         }
         if mem::take(&mut outbox.fin) {
-            tid.close_con();
+            tid.close_con(mpa_timeout());
         }
         self.outbox_in_use.store(false, Relaxed);
         Ok(())
+    }
+
+    /// Drops what is left in the outbox, and leaves the rest of the close to the adapter.
+    pub(super) fn close_now(&self) {
+        *self.outbox.lock() = Outbox::default();
+        if let Some(tid) = self.tid.as_ref() {
+            tid.close_con(mpa_timeout());
+        }
     }
 
     #[cold]
@@ -257,8 +268,12 @@ impl ferrule::Endpoint for Client {
             return;
         }
         if let Some(qp) = endpoint.qp.as_ref() {
-            if qp.receive(tid.id(), rx, |ended| endpoint.end_stream(ended)) {
+            let received = qp.receive(tid.id(), rx, |ended| endpoint.end_stream(ended));
+            if received.wants_to_send {
                 endpoint.kick();
+            }
+            if received.starved {
+                return tid.rx_data_retry();
             }
         }
         // What follows the end of a stream would hold up the peer's FIN.

@@ -149,6 +149,14 @@ impl Queues for Host<'_> {
 /// A stream has ended by itself. The pair is flushed, and its endpoint has to close.
 pub(super) struct Ended(pub(super) Option<Terminate>);
 
+/// What is left to do after [`Qp::receive`].
+#[derive(Default)]
+pub(super) struct Received {
+    pub(super) wants_to_send: bool,
+    /// Bytes were left with the adapter, for want of memory to spool them.
+    pub(super) starved: bool,
+}
+
 impl Qp {
     /// Gives the pair a stream on `tid`.
     pub(super) fn start(&self, tid: u32, terms: &Agreement) -> Result {
@@ -223,20 +231,26 @@ impl Qp {
         }
     }
 
-    /// Places what has arrived, and returns whether there is something to send because of it.
+    /// Places what has arrived.
     pub(super) fn receive(
         self: &Arc<Self>,
         tid: u32,
         rx: &mut RxData<'_>,
         ended: impl FnOnce(Ended),
-    ) -> bool {
-        let wants_to_send = self.step(tid, ended, |stream, host, regions| {
-            while let bytes @ [_, ..] = rx.take(usize::MAX) {
-                stream.receive(host, regions, bytes)?;
+    ) -> Received {
+        let received = self.step(tid, ended, |stream, host, regions| {
+            let mut starved = false;
+            while let (false, bytes @ [_, ..]) = (starved, rx.peek()) {
+                let taken = stream.receive(host, regions, bytes)?;
+                starved = taken < bytes.len();
+                rx.take(taken);
             }
-            Ok(stream.wants_to_send())
+            Ok(Received {
+                wants_to_send: stream.wants_to_send(),
+                starved,
+            })
         });
-        wants_to_send.unwrap_or(false)
+        received.unwrap_or_default()
     }
 
     /// Counts and logs a fault, and returns its event.
@@ -262,14 +276,13 @@ impl Qp {
         }
     }
 
-    /// Enters the error state, with `event` unless it is there already, and flushes. Returns
-    /// whether that cut a message short.
-    pub(super) fn fail(self: &Arc<Self>, event: Option<QpEvent>) -> bool {
-        self.fail_locked(&mut self.engine.lock(), event)
+    /// Enters the error state, with `event` unless it is there already, and flushes.
+    pub(super) fn fail(self: &Arc<Self>, event: Option<QpEvent>) {
+        self.fail_locked(&mut self.engine.lock(), event);
     }
 
     #[cold]
-    fn fail_locked(self: &Arc<Self>, engine: &mut Engine, event: Option<QpEvent>) -> bool {
+    fn fail_locked(self: &Arc<Self>, engine: &mut Engine, event: Option<QpEvent>) {
         self.link.lock().failed = true;
         if mem::replace(&mut engine.state, QpState::Error) != QpState::Error && !engine.silent {
             engine.error_due = event;
@@ -283,15 +296,12 @@ impl Qp {
             next_send: &mut engine.next_send,
             silent: engine.silent,
         };
-        let mut mid_message = false;
         if let Some(mut session) = engine.session.take() {
-            mid_message = session.stream.is_mid_message();
             session.stream.flush(&mut host);
         }
         if self.flush_rings(&mut host) {
             self.job.schedule(self);
         }
-        mid_message
     }
 
     /// Returns whether requests may be left: a process can post as fast as we flush.

@@ -27,5 +27,6 @@ mod listener;
 mod qp;
 mod receive_queue;
 mod region;
+mod spool;
 pub(crate) mod tables;
 mod wire;

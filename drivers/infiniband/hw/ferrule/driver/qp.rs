@@ -34,7 +34,6 @@ use crate::{
         ring::SendRing, //
     },
     protocol::{
-        endpoint::Leave,
         grant::Domain,
         negotiate::Agreement,
         rings::{
@@ -154,13 +153,13 @@ impl Qp {
     }
 
     /// Ends the connection, if there is one, and flushes the queues.
-    fn shut_down(self: &Arc<Self>, how: Leave) {
+    fn shut_down(self: &Arc<Self>) {
         let mut link = self.link.lock();
         link.failed = true;
         let endpoint = link.endpoint.clone();
         drop(link);
         if let Some(endpoint) = endpoint {
-            endpoint.leave(how);
+            endpoint.leave();
         }
         self.fail(None);
     }
@@ -282,13 +281,12 @@ impl QueuePair for QpOwner {
     fn modify(&self, wanted: QpState) -> Result {
         let qp = &self.qp;
         match (self.state(), wanted) {
-            (_, QpState::Error) => qp.shut_down(Leave::Abrupt),
-            (QpState::ReadyToSend | QpState::Error, QpState::Draining) => {
-                qp.shut_down(Leave::Orderly)
+            (_, QpState::Error) | (QpState::ReadyToSend | QpState::Error, QpState::Draining) => {
+                qp.shut_down()
             }
             (_, QpState::Reset) => {
                 qp.engine.lock().silence();
-                qp.shut_down(Leave::Abrupt);
+                qp.shut_down();
                 qp.reset();
             }
             // Programs written for InfiniBand walk a pair through these states themselves.
@@ -318,7 +316,7 @@ impl QueuePair for QpOwner {
     fn retire(&self) {
         self.qp.in_service.store(false, Relaxed);
         self.qp.engine.lock().silence();
-        self.qp.shut_down(Leave::Abrupt);
+        self.qp.shut_down();
         self.qp.job.stop();
         *self.qp.alarm.lock() = None;
     }

@@ -2,6 +2,7 @@
 
 //! The protocol's transport and storage, on the adapter's TX_DATA and the kernel's heap.
 
+use super::spool::Chunks;
 use crate::protocol::{
     fpdu::{
         Framer,
@@ -45,6 +46,15 @@ impl Wire for TxData<'_> {
     }
 
     #[inline]
+    fn room(&mut self) -> Result<usize, Full> {
+        Ok(TxData::room(self)?)
+    }
+
+    fn start_segment(&mut self) -> Result<(), Full> {
+        Ok(TxData::start_segment(self)?)
+    }
+
+    #[inline]
     fn send(&mut self, fpdu: &Fpdu<'_>, memory: &impl Memory) -> Result<Framer, Unsent> {
         let mut next = None;
         self.record(|record| fpdu.emit(record, memory).map(|framer| next = Some(framer)))?;
@@ -52,11 +62,12 @@ impl Wire for TxData<'_> {
     }
 }
 
-/// Allocating sleeps.
+/// Allocating the slots sleeps.
 pub(super) struct Heap;
 
 impl Storage for Heap {
     type Slots<T> = KVec<T>;
+    type Spool = Chunks;
 
     fn slots<T: Clone + Default>(count: usize) -> Option<KVec<T>> {
         KVec::from_elem(T::default(), count, GFP_KERNEL).ok()

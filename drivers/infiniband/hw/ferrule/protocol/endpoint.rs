@@ -10,7 +10,8 @@
 //!
 //! The connection manager gets exactly one [`Event::Connected`] or [`Event::Failed`] for a
 //! connect, [`Event::Accepted`] for an accept that succeeds, and after a success exactly one
-//! [`Event::Closed`]. Every state but `Established` and `Closed` has a time limit.
+//! [`Event::Closed`]. Every state but `Established` and `Closed` has a time limit. That of a
+//! close after a stream is the adapter's, which knows whether the peer still takes data.
 
 use crate::protocol::{
     limits::MAX_PRIVATE_DATA,
@@ -48,7 +49,8 @@ pub(crate) enum Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Event<'a> {
     Connected(Depths, &'a [u8]),
-    Failed(Failure, &'a [u8]),
+    /// With the depths that would match the peer's, if its reply has named any.
+    Failed(Failure, Option<Depths>, &'a [u8]),
     Accepted(Depths),
     /// The peer has begun an orderly close.
     Disconnecting,
@@ -80,21 +82,13 @@ pub(crate) enum Wait {
     Grace,
 }
 
-/// How a queue pair leaves its connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Leave {
-    /// A disconnect, or a stream that has sent or received a Terminate.
-    Orderly,
-    /// It was put in the error state or destroyed.
-    Abrupt,
-}
-
 /// What can happen to an endpoint, apart from the consumer's answer to a request.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Input<'a> {
     /// The peer's first bytes.
     Frame(Result<Frame<'a>, Malformed>),
-    Leave(Leave),
+    /// The queue pair disconnects, fails or is destroyed.
+    Leave,
     /// PEER_CLOSE.
     PeerClosed,
     /// The TCP connection is over: with an error number, unless we had closed or aborted it.
@@ -110,6 +104,8 @@ pub(crate) trait Effects {
     fn send_terminate(&mut self, framing: Framing, cause: Cause);
     /// Sends a FIN after what is queued.
     fn close(&mut self);
+    /// Gives up a frame or Terminate that has found no room, so that the FIN waits only for TCP.
+    fn hasten_close(&mut self);
     fn abort(&mut self);
     /// Passes a request to the listener. Returns false if that cannot take it.
     fn offer(&mut self, depths: Depths, private: &[u8]) -> bool;
@@ -120,8 +116,8 @@ pub(crate) trait Effects {
     /// Whether the stream still waits for the initiator's first FPDU.
     fn stream_is_held(&mut self) -> bool;
     fn release_stream(&mut self);
-    /// Flushes the queue pair and parts from it. Returns whether that cut a message short.
-    fn stop_stream(&mut self) -> bool;
+    /// Flushes the queue pair and parts from it.
+    fn stop_stream(&mut self);
     /// Parts from a queue pair that never had a stream, and leaves it fit for another attempt.
     fn release_queue_pair(&mut self);
     /// Returns false if the connection manager cannot take the event.
@@ -147,7 +143,10 @@ pub(crate) enum State {
         rtr_due: bool,
     },
     /// The consumer is done with it, and our FIN is queued.
-    Closing,
+    Closing {
+        /// Sends may have completed that the peer has yet to get, so we must not reset it.
+        had_stream: bool,
+    },
     Closed,
 }
 
@@ -185,7 +184,7 @@ impl State {
             Self::AwaitRequest => c"await-request",
             Self::Offered { .. } => c"offered",
             Self::Established { .. } => c"established",
-            Self::Closing => c"closing",
+            Self::Closing { .. } => c"closing",
             Self::Closed => c"closed",
         }
     }
@@ -242,9 +241,9 @@ impl State {
                     Input::Frame(_) => Failure::Protocol,
                     Input::Timeout => Failure::TimedOut,
                     Input::Down(Some(errno)) => Failure::Transport(errno),
-                    Input::Down(None) | Input::PeerClosed | Input::Leave(_) => Failure::Reset,
+                    Input::Down(None) | Input::PeerClosed | Input::Leave => Failure::Reset,
                 };
-                fail(failure, &[], fx);
+                fail(failure, None, &[], fx);
                 abort(fx)
             }
 
@@ -257,15 +256,19 @@ impl State {
 
             (Self::Established { rtr_due }, input) => on_established(rtr_due, input, fx),
 
-            (Self::Closing, Input::Timeout) => {
+            (state @ Self::Closing { had_stream: true }, Input::Timeout) => {
+                fx.hasten_close();
+                state
+            }
+            (Self::Closing { had_stream: false }, Input::Timeout) => {
                 note(input, fx);
                 abort(fx)
             }
-            (Self::Closing, Input::Down(_)) => {
+            (Self::Closing { .. }, Input::Down(_)) => {
                 fx.set_timer(None);
                 Self::Closed
             }
-            (state @ (Self::Closing | Self::Closed), _) => state,
+            (state @ (Self::Closing { .. } | Self::Closed), _) => state,
         };
     }
 }
@@ -284,17 +287,17 @@ fn abort(fx: &mut impl Effects) -> State {
     State::Closed
 }
 
-fn close(fx: &mut impl Effects) -> State {
+fn close(had_stream: bool, fx: &mut impl Effects) -> State {
     fx.close();
     fx.set_timer(Some(Wait::Peer));
-    State::Closing
+    State::Closing { had_stream }
 }
 
 /// Ends a connect. The event must get through, so private data is given up if it has to be.
-fn fail(failure: Failure, private: &[u8], fx: &mut impl Effects) {
+fn fail(failure: Failure, depths: Option<Depths>, private: &[u8], fx: &mut impl Effects) {
     fx.release_queue_pair();
-    if !fx.report(Event::Failed(failure, private)) && !private.is_empty() {
-        fx.report(Event::Failed(failure, &[]));
+    if !fx.report(Event::Failed(failure, depths, private)) && !private.is_empty() {
+        fx.report(Event::Failed(failure, depths, &[]));
     }
 }
 
@@ -303,7 +306,7 @@ fn refuse(request: &Header, private: &[u8], fx: &mut impl Effects) -> State {
     fx.notice(Notice::Rejected);
     let header = negotiate::reject(request);
     if fx.send_frame(&Frame { header, private }) {
-        close(fx)
+        close(false, fx)
     } else {
         abort(fx)
     }
@@ -327,15 +330,20 @@ fn on_request(request: &Frame<'_>, fx: &mut impl Effects) -> State {
 
 fn on_reply(request: &Header, wish: Depths, reply: &Frame<'_>, fx: &mut impl Effects) -> State {
     let private = reply.private;
+    // RFC 6581 9.1: they let the consumer try again with depths that the peer can meet.
+    let depths = reply
+        .header
+        .enhanced
+        .map(|_| negotiate::suggested_depths(&reply.header));
     if reply.header.rejected {
         fx.notice(Notice::Rejected);
         let private = private.get(..MAX_PRIVATE_DATA).unwrap_or(private);
-        fail(Failure::Rejected, private, fx);
-        return close(fx);
+        fail(Failure::Rejected, depths, private, fx);
+        return close(false, fx);
     }
     if private.len() > MAX_PRIVATE_DATA {
         fx.notice(Notice::TooMuchPrivateData);
-        fail(Failure::Protocol, &[], fx);
+        fail(Failure::Protocol, None, &[], fx);
         return abort(fx);
     }
     let terms = match negotiate::conclude(request, wish, &reply.header) {
@@ -343,17 +351,17 @@ fn on_reply(request: &Header, wish: Depths, reply: &Frame<'_>, fx: &mut impl Eff
         Err(cause) => {
             fx.notice(Notice::NoAgreement(cause));
             fx.send_terminate(Framing::between(request, &reply.header), cause);
-            fail(Failure::Protocol, private, fx);
-            return close(fx);
+            fail(Failure::Protocol, depths, private, fx);
+            return close(false, fx);
         }
     };
     if !fx.start_stream(&terms) {
-        fail(Failure::NoMemory, &[], fx);
+        fail(Failure::NoMemory, None, &[], fx);
         return abort(fx);
     }
     if !fx.report(Event::Connected(terms.depths, private)) {
         fx.stop_stream();
-        fx.report(Event::Failed(Failure::NoMemory, &[]));
+        fx.report(Event::Failed(Failure::NoMemory, None, &[]));
         return abort(fx);
     }
     fx.notice(Notice::Established);
@@ -369,18 +377,17 @@ fn on_established(rtr_due: bool, input: Input<'_>, fx: &mut impl Effects) -> Sta
             fx.release_stream();
             return State::Established { rtr_due: false };
         }
-        Input::Leave(_) | Input::PeerClosed | Input::Down(_) => {}
+        Input::Leave | Input::PeerClosed | Input::Down(_) => {}
     }
-    let mid_message = fx.stop_stream();
+    fx.stop_stream();
     let next = match input {
         Input::PeerClosed => {
             fx.report(Event::Disconnecting);
-            close(fx)
+            close(true, fx)
         }
-        Input::Leave(Leave::Orderly) => close(fx),
         // Sends complete when TCP has them, and a reset would discard those that it still has.
-        // So a queue pair that is torn down between messages closes like one that disconnects.
-        Input::Leave(Leave::Abrupt) if !mid_message => close(fx),
+        // So even a queue pair that is torn down in the middle of a message closes in order.
+        Input::Leave => close(true, fx),
         _ => abort(fx),
     };
     fx.report(Event::Closed);

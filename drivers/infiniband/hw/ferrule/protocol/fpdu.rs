@@ -15,8 +15,12 @@ const CRC_LEN: usize = 4;
 const MARKER_LEN: usize = 4;
 const MARKER_PERIOD: usize = 512;
 /// RFC 5044 4.5 keeps the ULPDU length within these, whatever the segment size.
-const MIN_ULPDU_LEN: usize = 128;
+pub(crate) const MIN_ULPDU_LEN: usize = 128;
 const MAX_ULPDU_LEN: usize = 64768;
+/// What an FPDU has around its ULPDU, apart from padding and markers.
+pub(crate) const FRAMING_LEN: usize = ddp::LENGTH_LEN + CRC_LEN;
+/// No FPDU's length field can announce more payload.
+pub(crate) const MAX_SPOOLED: usize = u16::MAX as usize;
 
 /// Adds bytes to a CRC-32C, with no inversion before or after.
 pub(crate) type Crc32c = fn(u32, &[u8]) -> u32;
@@ -87,13 +91,15 @@ impl Framer {
         }
     }
 
-    /// The longest ULPDU whose FPDU fits a TCP segment of `mss` bytes.
-    pub(crate) fn max_ulpdu_len(&self, mss: usize) -> usize {
-        let markers = self
-            .until_marker
-            .map_or(0, |_| MARKER_LEN * mss.div_ceil(MARKER_PERIOD));
-        mss.saturating_sub(ddp::LENGTH_LEN + CRC_LEN + markers + mss % 4)
-            .clamp(MIN_ULPDU_LEN, MAX_ULPDU_LEN)
+    /// The longest ULPDU whose FPDU, if it is the next one, fits `room` bytes.
+    #[inline]
+    pub(crate) fn ulpdu_within(&self, room: usize) -> usize {
+        let room = room - room % 4;
+        let markers = self.until_marker.map_or(0, |first| {
+            room.saturating_sub(first).div_ceil(MARKER_PERIOD)
+        });
+        room.saturating_sub(FRAMING_LEN + markers * MARKER_LEN)
+            .min(MAX_ULPDU_LEN)
     }
 
     /// Writes one FPDU, and returns the framer for the next.
@@ -172,12 +178,21 @@ fn put_marker(record: &mut impl Record, digest: &mut Digest, pointer: usize) -> 
 pub(crate) trait Consumer {
     type Error: From<Cause>;
 
-    /// A segment starts.
+    /// A segment starts. On a connection with a CRC, that has been found right.
     fn begin(&mut self, header: &[u8], payload_len: usize) -> Result<(), Self::Error>;
     /// The next piece of its payload, never empty.
     fn place(&mut self, piece: &[u8]) -> Result<(), Self::Error>;
-    /// The segment is whole and its CRC is right.
+    /// The segment is whole.
     fn end(&mut self) -> Result<(), Self::Error>;
+}
+
+/// Holds the payload of one FPDU, at most [`MAX_SPOOLED`] bytes, until its CRC has arrived.
+pub(crate) trait Spool: Default {
+    /// Keeps as many of `bytes` as there is memory for, and returns their count.
+    fn append(&mut self, bytes: &[u8]) -> usize;
+    /// What has been kept, in order, in pieces that are not empty.
+    fn pieces(&self) -> impl Iterator<Item = &[u8]>;
+    fn clear(&mut self);
 }
 
 #[derive(Clone, Copy)]
@@ -187,11 +202,13 @@ enum Stage {
     Trailer { len: usize },
 }
 
-/// The receiving half of the framing. It buffers headers and trailers, and never payload.
+/// The receiving half of the framing.
 ///
-/// An FPDU that arrives in one piece has its CRC checked first. One that is split is placed as it
-/// comes, as DDP allows, and takes effect only once its CRC is known to be right.
-pub(crate) struct Deframer {
+/// With a CRC, the consumer sees nothing of an FPDU until that is checked (RFC 5044 6), as a
+/// damaged header could send the payload anywhere. An FPDU that arrives in one piece is checked
+/// in place, and the payload of any other is spooled. Without a CRC, payload is never buffered.
+pub(crate) struct Deframer<S> {
+    spool: S,
     crc: Option<Crc32c>,
     digest: Digest,
     stage: Stage,
@@ -211,10 +228,11 @@ fn split_off<'a>(input: &mut &'a [u8], max: usize) -> &'a [u8] {
     front
 }
 
-impl Deframer {
+impl<S: Spool> Deframer<S> {
     pub(crate) fn new(framing: Framing, crc32c: Crc32c) -> Self {
         let crc = framing.crc.then_some(crc32c);
         Self {
+            spool: S::default(),
             crc,
             digest: Digest::new(crc),
             stage: Stage::Header,
@@ -228,12 +246,14 @@ impl Deframer {
         self.header
     }
 
-    /// Takes the next bytes of the stream. An error ends the stream.
+    /// Takes the next bytes of the stream, and returns how many: all, unless the spool has no
+    /// memory. An error ends the stream.
     pub(crate) fn feed<C: Consumer>(
         &mut self,
-        mut input: &[u8],
+        bytes: &[u8],
         to: &mut C,
-    ) -> Result<(), C::Error> {
+    ) -> Result<usize, C::Error> {
+        let mut input = bytes;
         while !input.is_empty() {
             match self.stage {
                 Stage::Header => {
@@ -245,15 +265,25 @@ impl Deframer {
                     self.stage = Stage::Trailer { len: pad + CRC_LEN }
                 }
                 Stage::Payload { left, pad } => {
-                    let piece = split_off(&mut input, left);
+                    let offered = input.get(..left).unwrap_or(input);
+                    let taken = match self.crc {
+                        Some(_) => self.spool.append(offered),
+                        None => to.place(offered).map(|()| offered.len())?,
+                    };
+                    if taken == 0 {
+                        break;
+                    }
+                    let piece = split_off(&mut input, taken);
                     self.digest.add(piece);
-                    to.place(piece)?;
                     let left = left - piece.len();
                     self.stage = Stage::Payload { left, pad };
                 }
                 Stage::Trailer { len } => {
                     if collect(&mut self.trailer, len, &mut input) {
                         self.digest.verify(self.trailer.bytes())?;
+                        if self.crc.is_some() {
+                            self.unspool(to)?;
+                        }
                         to.end()?;
                         self.header.clear();
                         self.trailer.clear();
@@ -262,6 +292,14 @@ impl Deframer {
                 }
             }
         }
+        Ok(bytes.len() - input.len())
+    }
+
+    fn unspool<C: Consumer>(&mut self, to: &mut C) -> Result<(), C::Error> {
+        let payload_len = self.spool.pieces().map(<[u8]>::len).sum();
+        to.begin(self.header.bytes(), payload_len)?;
+        self.spool.pieces().try_for_each(|piece| to.place(piece))?;
+        self.spool.clear();
         Ok(())
     }
 
@@ -298,7 +336,9 @@ impl Deframer {
         if collect(&mut self.header, header_len, input) {
             self.digest = Digest::new(self.crc);
             self.digest.add(self.header.bytes());
-            to.begin(self.header.bytes(), left)?;
+            if self.crc.is_none() {
+                to.begin(self.header.bytes(), left)?;
+            }
             // Every header is a whole number of words, so the payload alone sets the padding.
             let pad = pad_len(left);
             self.stage = Stage::Payload { left, pad };

@@ -161,19 +161,20 @@ pub(crate) fn reject(request: &Header) -> Header {
 /// The terms that `reply` grants to our `request`, or the Terminate that it deserves.
 ///
 /// A reply without the enhanced words comes from a revision 1 peer, and leaves `wish` as it is.
+/// One without peer-to-peer mode makes an ordinary connection, on which we may simply send.
 pub(crate) fn conclude(request: &Header, wish: Depths, reply: &Header) -> Result<Agreement, Cause> {
     let mut depths = wish;
     let mut rtr = None;
     if let (Some(asked), Some(granted)) = (request.enhanced, reply.enhanced) {
         depths.ird = wish.ird.max(specified(granted.ord).unwrap_or(0));
-        depths.ord = asked.ord.min(granted.ird);
+        depths.ord = wish.ord.min(granted.ird);
         if depths.ird > MAX_READ_DEPTH {
             return Err(Cause::MPA_INSUFFICIENT_IRD);
         }
-        if asked.peer_to_peer {
-            rtr = if granted.peer_to_peer && asked.rtr.write && granted.rtr.write {
+        if asked.peer_to_peer && granted.peer_to_peer {
+            rtr = if asked.rtr.write && granted.rtr.write {
                 Some(Rtr::Write)
-            } else if granted.peer_to_peer && asked.rtr.read && granted.rtr.read {
+            } else if asked.rtr.read && granted.rtr.read {
                 // A responder that picks the Read serves it, whatever its IRD says.
                 depths.ord = depths.ord.max(1);
                 Some(Rtr::Read)

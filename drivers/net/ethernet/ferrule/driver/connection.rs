@@ -18,8 +18,7 @@ use super::{
 };
 use crate::protocol::{
     cpl::Opcode,
-    headers::Tuple,
-    limits::CLOSE_TIMEOUT_MS, //
+    headers::Tuple, //
 };
 use core::net::SocketAddr;
 use kernel::{
@@ -55,7 +54,7 @@ use rdma_support::{
 pub(super) const CONTROL: u64 = 0;
 /// The job that moves the data that could not be moved inline, in softirq.
 pub(super) const DATA: u64 = 1;
-/// The job that ends a close that takes too long.
+/// The job that has the control job look at a close that takes long.
 pub(super) const CLOSE_TIMER: u64 = 2;
 
 /// Something to be done once, however often it is asked for meanwhile.
@@ -113,6 +112,8 @@ pub(super) struct Connection {
     pub(super) requests: Requests,
     /// Why the adapter has given up on it, as a negative error number, or zero.
     failure: Atomic<i32>,
+    /// How long the client's close waits for the peer's FIN, once ours is acknowledged.
+    pub(super) fin_wait_ms: Atomic<u64>,
     /// The peer has sent its FIN.
     pub(super) peer_closed: AtomicFlag,
     /// A connect that waits for this connection's tuple.
@@ -158,6 +159,7 @@ impl Connection {
                 abort: Request::new(),
             },
             failure: Atomic::new(0),
+            fin_wait_ms: Atomic::new(0),
             peer_closed: AtomicFlag::new(false),
             successor <- new_mutex!(None),
             machinery <- new_mutex!(None),
@@ -256,7 +258,7 @@ impl Worker<CLOSE_TIMER> for Connection {
     }
 
     fn run(this: Arc<Self>) {
-        this.fail(ETIMEDOUT);
+        this.wake_control();
     }
 }
 
@@ -282,13 +284,22 @@ impl Tid {
         scoped(self.0.tuple.peer, self.0.scope)
     }
 
+    /// Returns TCP's smoothed round-trip time, unless the socket is busy or gone.
+    pub fn round_trip(&self) -> Option<Delta> {
+        let info = self.0.stream.try_with(|tcp, _| tcp.info())??;
+        Some(Delta::from_micros(info.rtt_us.into()))
+    }
+
     /// CLOSE_CON_REQ: sends a FIN after every record so far.
-    pub fn close_con(&self) {
+    ///
+    /// The records get at least the time that a closed TCP socket's data would. Once the peer has
+    /// them all, it has `fin_wait` to close its side.
+    pub fn close_con(&self, fin_wait: Delta) {
         let connection = &self.0;
+        let fin_wait_ms = fin_wait.as_millis().try_into().unwrap_or(0);
+        connection.fin_wait_ms.store(fin_wait_ms, Relaxed);
         if connection.requests.close.raise() {
             connection.stats().cpl(Opcode::CloseConReq, connection.id);
-            let limit = Delta::from_millis(CLOSE_TIMEOUT_MS);
-            connection.close_timer.schedule_after(connection, limit);
             connection.wake_control();
         }
     }

@@ -28,6 +28,11 @@ use crate::protocol::{
         Step,
         Transport, //
     },
+    linger::{
+        Linger,
+        Progress,
+        Verdict, //
+    },
 };
 use kernel::{
     prelude::*,
@@ -35,12 +40,14 @@ use kernel::{
         atomic::Relaxed,
         Arc, //
     },
+    time::Delta, //
 };
 use rdma_support::{
     net::tcp::{
         State,
         Tcp, //
     },
+    time::now_ms,
     work::{
         Job,
         Worker, //
@@ -68,6 +75,7 @@ pub(super) struct Machinery {
     peer_mss: Option<u16>,
     /// Our FIN went before the peer's came, so TIME-WAIT will be ours.
     closed_first: bool,
+    linger: Linger,
     /// The SYN is not sent yet: see [`Dialled::Later`].
     pub(super) awaits_tuple: bool,
 }
@@ -84,6 +92,7 @@ impl Machinery {
             endpoint,
             peer_mss: None,
             closed_first: false,
+            linger: Linger::default(),
             awaits_tuple: false,
         }
     }
@@ -142,6 +151,9 @@ impl Machinery {
             {
                 Transport::Connecting
             }
+            Transport::Open if connection.requests.close.is_raised() => {
+                self.linger(connection, tcp)
+            }
             transport => transport,
         };
         let requests = &connection.requests;
@@ -158,7 +170,10 @@ impl Machinery {
                 data.sender.open = false;
                 self.closed_first = !tcp.got_fin();
             }
-            Step::End(_) => {
+            Step::End(ending) => {
+                if ending == Ending::Unanswered {
+                    tcp.release_quietly();
+                }
                 data.sender.open = false;
                 data.sender.staging.flush(tcp);
                 data.sender.staging.truncate(0);
@@ -167,6 +182,25 @@ impl Machinery {
             }
         }
         Some(step)
+    }
+
+    /// Returns what a connection that the client has closed now counts as.
+    fn linger(&mut self, connection: &Arc<Connection>, tcp: &Tcp) -> Transport<Error> {
+        let progress = match tcp.state() {
+            State::FinWait2 => Progress::Delivered,
+            _ => Progress::Acknowledged(tcp.acknowledged()),
+        };
+        let (retries, fin_wait_ms) = (tcp.orphan_retries(), connection.fin_wait_ms.load(Relaxed));
+        match self.linger.judge(now_ms(), progress, retries, fin_wait_ms) {
+            Verdict::Wait(ms) => {
+                // CAST: it is at most `LINGER_POLL_MS`.
+                let delay = Delta::from_millis(ms as i64);
+                connection.close_timer.reschedule(connection, delay);
+                Transport::Open
+            }
+            Verdict::Abort => Transport::Failed(ETIMEDOUT),
+            Verdict::Release => Transport::Unanswered,
+        }
     }
 
     /// Brings TCP into line with the host's route, once it is open and after each change.
@@ -192,7 +226,8 @@ impl Machinery {
                 tcp.adopt(&route.tcp_metrics());
             }
             if let Some(peer_mss) = self.peer_mss {
-                tcp.set_mss_limit(peer_mss.min(connection.tuple.mss(mtu)));
+                // Records are whole words, and could not fill a segment of any other size.
+                tcp.set_mss_limit(peer_mss.min(connection.tuple.mss(mtu)) & !3);
             }
             if connection.requests.retransmit.take() || shrank {
                 tcp.resume();
@@ -202,13 +237,13 @@ impl Machinery {
 
     /// Releases everything before the endpoint hears, so that it can use the tuple again at once.
     fn end(self, tid: &Tid, ending: Ending<Error>) {
-        if ending == Ending::Closed && self.closed_first {
+        if matches!(ending, Ending::Closed | Ending::Unanswered) && self.closed_first {
             self.resources.enter_time_wait();
         }
         drop(self.resources);
         let cpl = match ending {
             Ending::NeverOpened(error) => Control::ActOpenRpl(error),
-            Ending::Closed => Control::CloseConRpl,
+            Ending::Closed | Ending::Unanswered => Control::CloseConRpl,
             Ending::Broken(error) => Control::AbortReq(error),
             Ending::Aborted => Control::AbortRpl,
         };

@@ -71,6 +71,8 @@ pub struct TxData<'a> {
     tcp: &'a mut Tcp,
     staging: &'a mut Staging,
     mss: usize,
+    /// The length of TCP's unsent packet that the staged bytes will join.
+    tail: usize,
     written: usize,
     /// A record has been refused.
     full: bool,
@@ -83,6 +85,32 @@ impl TxData<'_> {
         self.mss
     }
 
+    /// Returns how many more bytes fit the segment in which the next record will start.
+    #[inline]
+    pub fn room(&mut self) -> Result<usize, Full> {
+        let pending = self.tail + self.staging.bytes();
+        let room = self.mss - pending % self.mss;
+        // Each full packet is sealed. Otherwise, when TCP cuts one at the edge of the peer's
+        // window, it would shift the segments of all that are queued behind it.
+        if pending + room > GSO_PAYLOAD || self.full {
+            self.start_segment()?;
+            return Ok(self.mss);
+        }
+        Ok(room)
+    }
+
+    /// Has the next record start a segment. That also ends a GSO packet, so it is not free.
+    pub fn start_segment(&mut self) -> Result<(), Full> {
+        self.staging.flush(self.tcp);
+        self.full = self.staging.bytes() != 0;
+        if self.full {
+            return Err(Full);
+        }
+        self.tcp.seal_tail();
+        self.tail = 0;
+        Ok(())
+    }
+
     /// Appends a record of up to 64 KiB. If `build` fails, what it wrote is taken back.
     ///
     /// After [`Full`], stop and wait for [`Endpoint::tx_ready`].
@@ -91,12 +119,8 @@ impl TxData<'_> {
         &mut self,
         build: impl FnOnce(&mut Record<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        if self.staging.bytes() + self.mss > GSO_PAYLOAD || self.full {
-            self.staging.flush(self.tcp);
-            self.full = self.staging.bytes() != 0;
-            if self.full {
-                return Err(Full.into());
-            }
+        if self.staging.bytes() >= GSO_PAYLOAD || self.full {
+            self.start_segment()?;
         }
         let before = self.staging.bytes();
         let (result, full) = self.staging.append(self.tcp, build);
@@ -121,7 +145,8 @@ impl Connection {
         fill: impl FnOnce(&mut TxData<'_>) -> R,
     ) -> R {
         let mut batch = TxData {
-            mss: tcp.mss(),
+            mss: tcp.mss().max(1),
+            tail: tcp.open_tail_len(),
             written: 0,
             full: false,
             tcp,
@@ -280,6 +305,15 @@ impl Tid {
             }
             Err(Deferred)
         })
+    }
+
+    /// RX_DATA_ACK after a pause, for a client that has left bytes for want of memory.
+    pub fn rx_data_retry(&self) {
+        if self.0.requests.unstall.raise() {
+            self.0.stats().cpl(Opcode::RxDataAck, self.0.id);
+        }
+        let pause = Delta::from_millis(MEMORY_RETRY_MS);
+        self.0.data_job.schedule_after(&self.0, pause);
     }
 
     /// RX_DATA_ACK: has the bytes that [`Endpoint::rx_data`] left offered again, though not inline.

@@ -14,6 +14,8 @@ pub(crate) enum Transport<E> {
     Open,
     /// Both FINs are acknowledged.
     Closed,
+    /// Our FIN is acknowledged, and the peer's is overdue.
+    Unanswered,
     /// TCP, or the adapter, has given up.
     Failed(E),
 }
@@ -37,6 +39,8 @@ pub(crate) enum Ending<E> {
     NeverOpened(E),
     /// Both sides closed in good order.
     Closed,
+    /// The peer has all our data, but has not closed its side.
+    Unanswered,
     /// It was reset, or timed out.
     Broken(E),
     /// The client aborted it.
@@ -103,6 +107,7 @@ impl Lifecycle {
             (Self::Open { peer_closed, .. }, Transport::Closed) if peer_closed => {
                 Step::End(Ending::Closed)
             }
+            (Self::Open { .. }, Transport::Unanswered) => Step::End(Ending::Unanswered),
             (Self::Open { fin_sent, .. }, Transport::Open) if facts.client_done && !fin_sent => {
                 Step::SendFin
             }

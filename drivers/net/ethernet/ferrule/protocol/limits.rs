@@ -21,8 +21,15 @@ pub(crate) const MAX_TIME_WAIT: u16 = 4096;
 /// How long a tuple in TIME-WAIT stays the engine's: TCP's 60 s, and its timer's slack.
 pub(crate) const TIME_WAIT_MS: u64 = 64_000;
 
-/// How long a graceful close may take before it becomes an abort.
-pub(crate) const CLOSE_TIMEOUT_MS: i64 = 60_000;
+/// The least time for which a closing connection waits for a peer that acknowledges nothing new.
+/// A closed TCP socket with the default `tcp_orphan_retries` has given up by then.
+pub(crate) const MIN_LINGER_MS: u64 = 8 * 60_000;
+
+/// The longest that TCP waits between two retransmissions.
+pub(crate) const MAX_RTO_MS: u64 = 120_000;
+
+/// How often a closing connection looks whether the peer has acknowledged more.
+pub(crate) const LINGER_POLL_MS: u64 = 30_000;
 
 /// The pause before another try at something that found no memory.
 pub(crate) const MEMORY_RETRY_MS: i64 = 10;

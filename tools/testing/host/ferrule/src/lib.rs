@@ -12,3 +12,5 @@ pub mod fuzz;
 mod headers;
 #[cfg(test)]
 mod lifecycle;
+#[cfg(test)]
+mod linger;

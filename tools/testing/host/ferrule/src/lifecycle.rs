@@ -43,7 +43,11 @@ impl World {
     fn successors(&self) -> Vec<Self> {
         let transport = self.facts.transport;
         type Event<T> = (bool, fn(&mut T));
-        let events: [Event<Self>; 7] = [
+        let events: [Event<Self>; 8] = [
+            (
+                transport == Transport::Open && !self.fin_here && self.did(Step::SendFin),
+                |w| w.facts.transport = Transport::Unanswered,
+            ),
             (transport == Transport::Connecting, |w| {
                 w.facts.transport = Transport::Open
             }),
@@ -81,6 +85,7 @@ impl World {
                 Step::End(Ending::NeverOpened(())) => !established,
                 Step::End(Ending::Broken(())) => established,
                 Step::End(Ending::Closed) => self.did(Step::PeerClose) && self.did(Step::SendFin),
+                Step::End(Ending::Unanswered) => self.did(Step::SendFin) && !self.fin_here,
                 Step::End(Ending::Aborted) => facts.client_abort,
             };
             assert!(is_in_order, "{self:?}");
@@ -95,7 +100,7 @@ impl World {
                         !self.did(Step::Establish) || facts.client_done != self.did(Step::SendFin)
                     }
                     Transport::Closed => facts.peer_done,
-                    Transport::Failed(()) => true,
+                    Transport::Unanswered | Transport::Failed(()) => true,
                 };
             assert!(!is_owed_something, "stuck: {self:?}");
         }
@@ -116,6 +121,6 @@ fn messages_come_once_in_order_and_none_is_owed_for_ever() {
         }
     }
     let steps: HashSet<_> = seen.iter().flat_map(|world| &world.steps).collect();
-    assert_eq!(steps.len(), 7, "each kind of step is reached");
+    assert_eq!(steps.len(), 8, "each kind of step is reached");
     println!("{} states", seen.len());
 }

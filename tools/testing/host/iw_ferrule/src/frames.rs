@@ -119,6 +119,8 @@ fn replies_that_cannot_be_met_are_terminated() {
         conclude(b"\x10\x02\0\x04\xc0\x01\x00\x01"),
         Err(Cause::MPA_NO_MATCHING_RTR)
     );
+    let ordinary = conclude(b"\x10\x02\0\x04\x00\x01\x00\x01");
+    assert_eq!(ordinary.unwrap().1, Role::Initiator(None));
     assert_eq!(conclude(b"\x00\x01\0\0"), Ok((WISH, Role::Initiator(None))));
     assert_eq!(conclude(b"\x10\x02\0\x04\xbf\xff\xbf\xff").unwrap().0, WISH);
 }

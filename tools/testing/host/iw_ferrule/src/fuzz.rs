@@ -180,9 +180,7 @@ pub fn rdmap(input: &[u8]) {
     let crc = mode & 1 != 0;
     let whole = receive_in_steps(crc, bytes, usize::MAX);
     let cut = receive_in_steps(crc, bytes, usize::from(mode >> 1) + 1);
-    assert_eq!(whole.0, cut.0);
-    // A split FPDU may have taken its buffer before its CRC turns out wrong.
-    assert!(crc || whole.1 == cut.1);
+    assert_eq!(whole, cut);
 }
 
 fn entries<const N: usize>(bytes: &[u8]) -> impl Iterator<Item = [u64; N]> + '_ {

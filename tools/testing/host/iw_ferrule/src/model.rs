@@ -6,7 +6,7 @@
 //! ever, garble the first frame, or fail. Each fallible effect may fail at any step.
 
 use crate::protocol::{
-    endpoint::{Effects, Event, Input, Leave, Notice, State, Wait},
+    endpoint::{Effects, Event, Input, Notice, State, Wait},
     mpa::{Frame, Header, Malformed, RtrSet},
     negotiate::{Agreement, Depths, Framing, Policy, Role},
     terminate::Cause,
@@ -42,7 +42,6 @@ enum Mishap {
     Offer,
     Stream,
     Report,
-    MidMessage,
 }
 
 /// One end's surroundings. They record each broken rule.
@@ -50,6 +49,8 @@ enum Mishap {
 struct World {
     sent: VecDeque<Packet>,
     fin_sent: bool,
+    /// The adapter has the close, and with it the time limit.
+    lingers: bool,
     fin_received: bool,
     aborted: bool,
     /// The adapter has sent its terminal message.
@@ -104,7 +105,16 @@ impl Effects for World {
         self.fin_sent = true;
     }
 
+    fn hasten_close(&mut self) {
+        self.require(self.fin_sent, "only a close is hastened");
+        self.lingers = true;
+    }
+
     fn abort(&mut self) {
+        self.require(
+            !self.has_sent_data || self.down,
+            "no reset of ours discards data that has been sent",
+        );
         if !std::mem::replace(&mut self.aborted, true) && !self.down {
             self.sent.push_back(Packet::Reset);
         }
@@ -140,10 +150,9 @@ impl Effects for World {
         self.stream = self.stream.map(|_| false);
     }
 
-    fn stop_stream(&mut self) -> bool {
+    fn stop_stream(&mut self) {
         self.require(self.stream.is_some(), "only a stream is stopped");
         (self.stream, self.has_queue_pair) = (None, false);
-        !self.works(Mishap::MidMessage)
     }
 
     fn release_queue_pair(&mut self) {
@@ -158,7 +167,7 @@ impl Effects for World {
         // iw_cm has room for the events that end a connection. It may lack it for private data.
         let may_fail = matches!(
             event,
-            Event::Connected(..) | Event::Accepted(_) | Event::Failed(_, [_, ..])
+            Event::Connected(..) | Event::Accepted(_) | Event::Failed(_, _, [_, ..])
         );
         if may_fail && !self.works(Mishap::Report) {
             return false;
@@ -220,10 +229,10 @@ enum Action {
     Accept,
     Reject,
     SendData,
-    Leave(Leave),
+    Leave,
 }
 
-const ACTIONS: [Action; 12] = [
+const ACTIONS: [Action; 11] = [
     Action::Handshake,
     Action::Deliver,
     Action::Garble,
@@ -234,16 +243,9 @@ const ACTIONS: [Action; 12] = [
     Action::Accept,
     Action::Reject,
     Action::SendData,
-    Action::Leave(Leave::Orderly),
-    Action::Leave(Leave::Abrupt),
+    Action::Leave,
 ];
-const MISHAPS: [Mishap; 5] = [
-    Mishap::Frame,
-    Mishap::Offer,
-    Mishap::Stream,
-    Mishap::Report,
-    Mishap::MidMessage,
-];
+const MISHAPS: [Mishap; 4] = [Mishap::Frame, Mishap::Offer, Mishap::Stream, Mishap::Report];
 
 /// Returns `None` if the action is not possible now.
 fn act(
@@ -281,7 +283,7 @@ fn act(
                 return Some(());
             }
             (Packet::Terminate, _) if world.stream.is_none() => return Some(()),
-            (Packet::Terminate, _) => Input::Leave(Leave::Orderly),
+            (Packet::Terminate, _) => Input::Leave,
             (Packet::Fin, _) => {
                 world.fin_received = true;
                 Input::PeerClosed
@@ -293,7 +295,7 @@ fn act(
         Action::Finish => (!world.down
             && (world.aborted || (world.fin_sent && world.fin_received)))
             .then_some(Input::Down(None))?,
-        Action::Leave(how) => world.has_queue_pair.then_some(Input::Leave(how))?,
+        Action::Leave => world.has_queue_pair.then_some(Input::Leave)?,
         Action::SendData => {
             let may_send =
                 world.stream == Some(false) && !std::mem::replace(&mut world.has_sent_data, true);
@@ -369,7 +371,7 @@ impl Model for Connection {
             actions.push((end, action, None));
             if matches!(
                 action,
-                Action::Deliver | Action::Sour | Action::Accept | Action::Reject | Action::Leave(_)
+                Action::Deliver | Action::Sour | Action::Accept | Action::Reject
             ) {
                 actions.extend(MISHAPS.map(|mishap| (end, action, Some(mishap))));
             }
@@ -407,14 +409,15 @@ impl Model for Connection {
                         world.timer.is_some() || world.stream == Some(false)
                     }
                     State::Closed => world.timer.is_none() && (world.aborted || world.down),
-                    _ => world.timer.is_some(),
+                    _ => world.timer.is_some() || world.lingers,
                 })
             }),
             Property::always(
                 "an ended connection holds nothing and has had its terminal event",
                 |_, pair| {
-                    let mut ended = ends(pair)
-                        .filter(|(state, _)| matches!(state, State::Closing | State::Closed));
+                    let mut ended = ends(pair).filter(|(state, _)| {
+                        matches!(state, State::Closing { .. } | State::Closed)
+                    });
                     ended.all(|(_, world)| {
                         !world.has_queue_pair
                             && !world.at_listener

@@ -5,7 +5,7 @@
 
 use crate::protocol::{
     ddp::Place,
-    fpdu::{Framer, Full, Record},
+    fpdu::{Framer, Full, Record, Spool, MAX_SPOOLED},
     grant::{Access, Denied, Domain, Extent, Grant, Invalidator, Rights, KEY_BITS},
     negotiate::{Agreement, Depths, Framing, Role},
     rings::{self, Owner, RECEIVE_WORDS, SEND_WORDS},
@@ -14,7 +14,10 @@ use crate::protocol::{
     },
     work::{Completion, Operation, Receive, SendRequest, SgList, Sge},
 };
-use std::{cell::RefCell, collections::VecDeque};
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+};
 
 pub(crate) const DOMAIN: Domain = Domain(1);
 pub(crate) const ALL_RIGHTS: Rights =
@@ -37,10 +40,34 @@ pub(crate) fn terms(crc: bool, markers: bool) -> Agreement {
     }
 }
 
+thread_local! {
+    /// How many more bytes the spools find memory for.
+    pub(crate) static SPOOL_MEMORY: Cell<usize> = const { Cell::new(usize::MAX) };
+}
+
+impl Spool for Vec<u8> {
+    fn append(&mut self, bytes: &[u8]) -> usize {
+        let kept = bytes.len().min(SPOOL_MEMORY.get());
+        SPOOL_MEMORY.set(SPOOL_MEMORY.get() - kept);
+        self.extend(&bytes[..kept]);
+        assert!(self.len() <= MAX_SPOOLED);
+        kept
+    }
+
+    fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+        self.chunks(100)
+    }
+
+    fn clear(&mut self) {
+        Vec::clear(self);
+    }
+}
+
 pub(crate) struct Heap;
 
 impl Storage for Heap {
     type Slots<T> = Vec<T>;
+    type Spool = Vec<u8>;
 
     fn slots<T: Clone + Default>(count: usize) -> Option<Vec<T>> {
         Some(vec![T::default(); count])
@@ -174,7 +201,11 @@ pub(crate) struct Buffer {
     pub(crate) room: usize,
     pub(crate) page: usize,
     pub(crate) mss: usize,
-    pub(crate) longest_fpdu: usize,
+    /// The bytes in the current segment.
+    filled: usize,
+    /// Segments that were left short, and FPDUs that did not end in the one where they began.
+    pub(crate) short_segments: usize,
+    pub(crate) straddlers: usize,
 }
 
 impl Default for Buffer {
@@ -184,7 +215,9 @@ impl Default for Buffer {
             room: usize::MAX,
             page: 4096,
             mss: 1448,
-            longest_fpdu: 0,
+            filled: 0,
+            short_segments: 0,
+            straddlers: 0,
         }
     }
 }
@@ -206,12 +239,24 @@ impl Wire for Buffer {
         self.mss
     }
 
+    fn room(&mut self) -> Result<usize, Full> {
+        Ok(self.mss - self.filled)
+    }
+
+    fn start_segment(&mut self) -> Result<(), Full> {
+        self.short_segments += 1;
+        self.filled = 0;
+        Ok(())
+    }
+
     fn send(&mut self, fpdu: &Fpdu<'_>, memory: &impl Memory) -> Result<Framer, Unsent> {
         let start = self.bytes.len();
         let framer = fpdu
             .emit(self, memory)
             .inspect_err(|_| self.bytes.truncate(start))?;
-        self.longest_fpdu = self.longest_fpdu.max(self.bytes.len() - start);
+        self.filled += self.bytes.len() - start;
+        self.straddlers += usize::from(self.filled > self.mss);
+        self.filled %= self.mss;
         Ok(framer)
     }
 }
@@ -265,7 +310,9 @@ impl Node {
     }
 
     pub(crate) fn receive(&mut self, bytes: &[u8]) -> Result<(), Fault> {
-        self.stream.receive(&mut self.rings, &self.memory, bytes)
+        let taken = self.stream.receive(&mut self.rings, &self.memory, bytes)?;
+        assert_eq!(taken, bytes.len());
+        Ok(())
     }
 
     pub(crate) fn take_output(&mut self) -> Vec<u8> {

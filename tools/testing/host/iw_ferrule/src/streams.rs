@@ -4,7 +4,7 @@
 
 use crate::{
     check, fuzz,
-    node::{crc32c, terms, Buffer, Node, BASE},
+    node::{crc32c, terms, Buffer, Node, BASE, SPOOL_MEMORY},
     protocol::{
         ddp::{Place, Read, Segment, SendKind},
         fpdu::{Framer, Full},
@@ -112,7 +112,7 @@ fn markers_point_at_their_fpdus() {
         200,
         (vec(0..3000usize, 1..8), 200..2000usize, 1..3000usize),
         |(sizes, mss, page)| {
-            let (marked, longest) = {
+            let (marked, straddlers) = {
                 let mut node = Node::new(&terms(true, true));
                 (node.wire.mss, node.wire.page) = (mss, page);
                 for size in &sizes {
@@ -120,9 +120,9 @@ fn markers_point_at_their_fpdus() {
                     node.post(0, send(&[data]));
                 }
                 node.transmit().unwrap();
-                (node.take_output(), node.wire.longest_fpdu)
+                (node.take_output(), node.wire.straddlers)
             };
-            assert!(longest <= mss);
+            assert_eq!(straddlers, 0);
             let mut at = 0;
             while at < marked.len() {
                 let (start, field) = (at, at + if at % 512 == 0 { 4 } else { 0 });
@@ -229,7 +229,7 @@ fn any_mix_of_work_arrives_intact_and_completes_in_order() {
                         .collect::<Vec<_>>(),
                     completions
                 );
-                assert!(node.rings.receives.is_empty() && node.wire.longest_fpdu <= mss);
+                assert!(node.rings.receives.is_empty() && node.wire.straddlers == 0);
             }
         },
     );
@@ -317,7 +317,7 @@ fn a_write_that_does_not_fit_writes_nothing_however_it_is_cut() {
 }
 
 #[test]
-fn any_flipped_bit_is_a_crc_error_and_completes_nothing() {
+fn any_flipped_bit_is_a_crc_error_and_has_no_effect() {
     let good = fpdu(
         true,
         Segment::Send {
@@ -341,6 +341,38 @@ fn any_flipped_bit_is_a_crc_error_and_completes_nothing() {
             (Err(Fault::Refused(Cause::MPA_CRC)), vec![]),
             "bit {bit}"
         );
+        assert_eq!(node.memory.contents(buffer), [0; 41], "bit {bit}");
+    }
+}
+
+#[test]
+fn a_split_fpdu_waits_for_memory() {
+    let mut node = Node::new(&terms(true, false));
+    let (target, data) = (node.memory.add(vec![0; 1000]), pattern(3, 1000));
+    let bytes = fpdu(true, Segment::Write(target.place), &data, true);
+    node.receive(&bytes[..10]).unwrap();
+    let (mut rest, mut tries) = (&bytes[10..], 0);
+    while !rest.is_empty() {
+        assert_eq!(node.memory.contents(target), [0; 1000]);
+        SPOOL_MEMORY.set(tries % 2 * 300);
+        let taken = node.stream.receive(&mut node.rings, &node.memory, rest);
+        rest = &rest[taken.unwrap()..];
+        tries += 1;
+    }
+    SPOOL_MEMORY.set(usize::MAX);
+    assert_eq!((tries, node.memory.contents(target)), (8, data));
+}
+
+#[test]
+fn a_stream_of_messages_fills_its_segments() {
+    for size in (32..200).chain([1000, 4096, 65536]) {
+        let mut node = Node::new(&terms(false, false));
+        let data = node.memory.add(vec![0; size]);
+        (0..200).for_each(|id| node.post(id, send(&[data])));
+        node.transmit().unwrap();
+        let (wire, segments) = (&node.wire, node.wire.bytes.len() / node.wire.mss);
+        assert_eq!(wire.straddlers, 0);
+        assert!(wire.short_segments * 10 <= segments, "{size} bytes");
     }
 }
 

@@ -38,6 +38,16 @@ def counted(node, name):
     wait_until(lambda: counter(node, name) > before, f"{name} to rise")
 
 
+@contextlib.contextmanager
+def impaired(node, how):
+    """Puts netem on what the node sends."""
+    node.host.run(f"tc qdisc add dev {node.netdev} root netem {how}")
+    try:
+        yield
+    finally:
+        node.host.run(f"tc qdisc del dev {node.netdev} root")
+
+
 def pattern(size):
     return random.randbytes(size)
 

@@ -58,6 +58,16 @@ def use_cms(which):
     switch(which)
 
 
+def use_unpatched_siw():
+    """Swaps in siw as Linux ships it until the scope ends. Add devices afterwards."""
+    # Loading the patched one brings in the modules that both need.
+    MAIN.run("modprobe siw")
+    unload("siw")
+    MAIN.run(f"insmod {os.environ['FERRULE_MODULE_TREES']}/unpatched/siw.ko")
+    defer(unload, "siw")
+    assert is_ours("siw"), "the kernel's own siw is loaded"
+
+
 class KernelLog:
     """What the kernel logs from now on."""
 

@@ -184,6 +184,7 @@ SOCK_GETTER(mss, tcp_sk(sk)->mss_cache)
 SOCK_GETTER(srtt, tcp_sk(sk)->srtt_us)
 SOCK_GETTER(cwnd, tcp_sk(sk)->snd_cwnd)
 SOCK_GETTER(total_retrans, tcp_sk(sk)->total_retrans)
+SOCK_GETTER(orphan_retries, sock_net(sk)->ipv4.sysctl_tcp_orphan_retries)
 
 int rust_helper_sk_error(const struct sock *sk)
 {
@@ -404,6 +405,33 @@ void rust_helper_sk_clear_nospace(struct sock *sk)
 bool rust_helper_sk_got_fin(const struct sock *sk)
 {
 	return sock_flag(sk, SOCK_DONE);
+}
+
+u32 rust_helper_sk_open_tail_len(const struct sock *sk)
+{
+	const struct sk_buff *skb = tcp_write_queue_tail(sk);
+
+	return skb && tcp_skb_can_collapse_to(skb) ? skb->len : 0;
+}
+
+void rust_helper_sk_seal_tail(struct sock *sk)
+{
+	struct sk_buff *skb = tcp_write_queue_tail(sk);
+
+	if (skb)
+		TCP_SKB_CB(skb)->eor = 1;
+}
+
+/* With these, tcp_close() in FIN-WAIT-2 leaves a TIME-WAIT entry, and no orphan. */
+void rust_helper_sk_set_linger2(struct sock *sk)
+{
+	WRITE_ONCE(tcp_sk(sk)->linger2, TCP_TIMEWAIT_LEN);
+	inet_csk(sk)->icsk_rto = TCP_TIMEOUT_INIT;
+}
+
+bool rust_helper_sk_has_linger2(const struct sock *sk)
+{
+	return sk_is_tcp(sk) && READ_ONCE(tcp_sk(sk)->linger2);
 }
 
 void rust_helper_tcp_forget_backoff(struct sock *sk)

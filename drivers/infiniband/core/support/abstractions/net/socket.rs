@@ -273,10 +273,15 @@ impl Socket {
 }
 
 impl Drop for Socket {
-    /// Resets a connection that is still open.
+    /// Resets a connection that is still open, unless [`Tcp::release_quietly`] says otherwise.
+    ///
+    /// [`Tcp::release_quietly`]: super::tcp::Tcp::release_quietly
     fn drop(&mut self) {
-        // SAFETY: The socket is valid and not locked.
-        unsafe { bindings::sock_no_linger(self.sk()) };
+        // SAFETY: By the invariant the socket has a `sock`, whose protocol the call checks.
+        if !unsafe { bindings::sk_has_linger2(self.sk()) } {
+            // SAFETY: The socket is valid and not locked.
+            unsafe { bindings::sock_no_linger(self.sk()) };
+        }
         // SAFETY: By the invariant, the socket is ours.
         unsafe { bindings::sock_release(self.0.as_ptr()) };
     }

@@ -3,8 +3,8 @@
 //! An RDMAP stream: the data path of one connected queue pair.
 //!
 //! A stream holds no reference to memory. Each piece of each segment is checked against its STag
-//! when it is copied, so invalidation and deregistration take effect at once. Nothing is
-//! allocated after [`Stream::new`].
+//! when it is copied, so invalidation and deregistration take effect at once. Only the
+//! [`Spool`] allocates after [`Stream::new`], and the stream survives if it cannot.
 
 mod receive;
 mod send;
@@ -22,7 +22,8 @@ use crate::protocol::{
         Crc32c,
         Deframer,
         Framer,
-        Full, //
+        Full,
+        Spool, //
     },
     grant::{
         Access,
@@ -87,9 +88,10 @@ pub(crate) trait Queues {
     fn complete(&mut self, completion: &Completion) -> Result<(), Overflow>;
 }
 
-/// Provides a stream's two queues.
+/// Provides a stream's two queues and its spool.
 pub(crate) trait Storage {
     type Slots<T>: DerefMut<Target = [T]>;
+    type Spool: Spool;
 
     fn slots<T: Clone + Default>(count: usize) -> Option<Self::Slots<T>>;
 }
@@ -111,6 +113,10 @@ impl From<Full> for Unsent {
 pub(crate) trait Wire {
     /// The payload bytes in a TCP segment.
     fn mss(&self) -> usize;
+    /// The bytes that are left of the segment in which the next FPDU will start.
+    fn room(&mut self) -> Result<usize, Full>;
+    /// Leaves that segment short, so that the next FPDU starts another.
+    fn start_segment(&mut self) -> Result<(), Full>;
     /// Calls [`Fpdu::emit`] on a new record, and keeps that only if it succeeds.
     fn send(&mut self, fpdu: &Fpdu<'_>, memory: &impl Memory) -> Result<Framer, Unsent>;
 }
@@ -172,7 +178,7 @@ struct Ledger<S: Storage> {
 pub(crate) struct Stream<S: Storage> {
     ledger: Ledger<S>,
     sender: send::Sender,
-    deframer: Deframer,
+    deframer: Deframer<S::Spool>,
     receiver: receive::Receiver,
     /// Whether the deframer's last header is what ended the stream.
     refused_segment: bool,
@@ -202,7 +208,7 @@ impl<S: Storage> Stream<S> {
             },
             sender: send::Sender::new(Framer::new(terms.framing, crc32c), ord, rtr_to_send),
             deframer: Deframer::new(terms.framing, crc32c),
-            receiver: receive::Receiver::new(terms.framing.crc, empty_send_due),
+            receiver: receive::Receiver::new(empty_send_due),
             refused_segment: false,
         })
     }
@@ -217,13 +223,14 @@ impl<S: Storage> Stream<S> {
         self.sender.transmit(&mut self.ledger, queues, memory, wire)
     }
 
-    /// Takes the next bytes from the peer. An error is as final as one of [`Self::transmit`].
+    /// Takes the next bytes from the peer, and returns how many. If memory is short, the rest has
+    /// to be offered again later. An error is as final as one of [`Self::transmit`].
     pub(crate) fn receive(
         &mut self,
         queues: &mut impl Queues,
         memory: &impl Memory,
         bytes: &[u8],
-    ) -> Result<(), Fault> {
+    ) -> Result<usize, Fault> {
         let mut placer = self.receiver.placer(&mut self.ledger, queues, memory);
         let result = self.deframer.feed(bytes, &mut placer);
         self.sender.pacer.received();
@@ -249,11 +256,6 @@ impl<S: Storage> Stream<S> {
     /// Lets a responder send although the initiator has not.
     pub(crate) fn release(&mut self) {
         self.ledger.held = false;
-    }
-
-    /// Whether closing now would leave the peer with part of a message.
-    pub(crate) fn is_mid_message(&self) -> bool {
-        self.sender.is_mid_message()
     }
 
     /// The Terminate that tells the peer of `fault`, unless the peer told us.

@@ -51,13 +51,10 @@ pub(super) struct Receiver {
     empty_send_due: bool,
     send_msn: Msn,
     read_msn: Msn,
-    /// With a CRC, what is wrong with a segment counts only once the CRC has vouched for it.
-    crc: bool,
-    suspected: Option<Fault>,
 }
 
 impl Receiver {
-    pub(super) fn new(crc: bool, empty_send_due: bool) -> Self {
+    pub(super) fn new(empty_send_due: bool) -> Self {
         Self {
             segment: Segment::Write(Place::default()),
             left: 0,
@@ -68,8 +65,6 @@ impl Receiver {
             empty_send_due,
             send_msn: Msn::FIRST,
             read_msn: Msn::FIRST,
-            crc,
-            suspected: None,
         }
     }
 
@@ -228,9 +223,13 @@ impl<S: Storage, Q: Queues, M: Memory> Placer<'_, S, Q, M> {
             .push(read)
             .ok_or(Cause::UNTAGGED_NO_BUFFER)?)
     }
+}
+
+impl<S: Storage, Q: Queues, M: Memory> Consumer for Placer<'_, S, Q, M> {
+    type Error = Fault;
 
     #[inline]
-    fn begin_segment(&mut self, header: &[u8], payload_len: usize) -> Result<(), Fault> {
+    fn begin(&mut self, header: &[u8], payload_len: usize) -> Result<(), Fault> {
         (self.rx.segment, self.rx.last) = Segment::parse(header)?;
         self.rx.left = payload_len;
         match self.rx.segment {
@@ -242,7 +241,7 @@ impl<S: Storage, Q: Queues, M: Memory> Placer<'_, S, Q, M> {
     }
 
     #[inline]
-    fn place_piece(&mut self, piece: &[u8]) -> Result<(), Fault> {
+    fn place(&mut self, piece: &[u8]) -> Result<(), Fault> {
         // A tagged piece is checked together with the rest of its segment, so that a segment
         // that does not fit writes nothing.
         let (memory, left) = (self.memory, self.rx.left);
@@ -262,35 +261,8 @@ impl<S: Storage, Q: Queues, M: Memory> Placer<'_, S, Q, M> {
         Ok(())
     }
 
-    #[cold]
-    fn suspect(&mut self, fault: Fault) -> Result<(), Fault> {
-        self.rx.suspected = Some(fault);
-        self.rx.crc.then_some(()).ok_or(fault)
-    }
-}
-
-impl<S: Storage, Q: Queues, M: Memory> Consumer for Placer<'_, S, Q, M> {
-    type Error = Fault;
-
-    #[inline]
-    fn begin(&mut self, header: &[u8], payload_len: usize) -> Result<(), Fault> {
-        self.begin_segment(header, payload_len)
-            .or_else(|fault| self.suspect(fault))
-    }
-
-    #[inline]
-    fn place(&mut self, piece: &[u8]) -> Result<(), Fault> {
-        match self.rx.suspected {
-            None => self.place_piece(piece).or_else(|fault| self.suspect(fault)),
-            Some(_) => Ok(()),
-        }
-    }
-
     #[inline]
     fn end(&mut self) -> Result<(), Fault> {
-        if let Some(fault) = self.rx.suspected {
-            return Err(fault);
-        }
         self.ledger.held = false;
         match self.rx.segment {
             Segment::Send { kind, .. } if self.rx.last => self.end_send(kind),

@@ -10,7 +10,10 @@ use crate::protocol::{
     fpdu::{
         copy_from,
         Framer,
-        Record, //
+        Full,
+        Record,
+        FRAMING_LEN,
+        MIN_ULPDU_LEN, //
     },
     grant::{
         Access,
@@ -136,29 +139,51 @@ struct Cursor {
     framer: Framer,
     /// Bytes of the message that have been sent. Zero between messages.
     sent: usize,
-    /// FPDUs in this call of `transmit`.
+    /// FPDUs in this call of `transmit`. A small message counts as one, even if it was cut.
     fpdus: usize,
 }
 
 impl Cursor {
-    /// Sends the rest of `message`, one FPDU for each TCP segment.
+    /// Chooses how much payload the next FPDU has, so that each TCP segment starts with an FPDU
+    /// (RFC 5044 5.1). Segments are filled where possible, as a short one ends a GSO packet.
+    #[inline]
+    fn cut(&self, message: &Message<'_>, wire: &mut impl Wire) -> Result<usize, Full> {
+        let (overhead, left) = (message.first.overhead(), message.len - self.sent);
+        let (room, mss) = (wire.room()?, wire.mss());
+        if room < mss {
+            let fits = self.framer.ulpdu_within(room).checked_sub(overhead);
+            if let Some(fits) = fits.filter(|fits| *fits >= left.min(1)) {
+                // If the message would leave a gap that is too small for an FPDU, a last word
+                // or so of it gets an FPDU of its own, which fills the segment.
+                let smallest = FRAMING_LEN + overhead + 4;
+                let gap = fits.saturating_sub(left.next_multiple_of(4));
+                return Ok(match (1..smallest).contains(&gap) && fits > smallest {
+                    true => left.min(fits - smallest),
+                    false => left.min(fits),
+                });
+            }
+            wire.start_segment()?;
+        }
+        Ok(left.min(self.framer.ulpdu_within(mss).max(MIN_ULPDU_LEN) - overhead))
+    }
+
+    /// Sends the rest of `message`.
     fn send(
         &mut self,
         message: &Message<'_>,
         memory: &impl Memory,
         wire: &mut impl Wire,
     ) -> Result<(), Unsent> {
-        let max = self.framer.max_ulpdu_len(wire.mss()) - message.first.overhead();
         loop {
             let fpdu = Fpdu {
                 framer: self.framer,
                 message,
                 offset: self.sent,
-                len: max.min(message.len - self.sent),
+                len: self.cut(message, wire)?,
             };
             self.framer = wire.send(&fpdu, memory)?;
             self.sent += fpdu.len;
-            self.fpdus += 1;
+            self.fpdus += usize::from(self.sent == message.len || message.len > wire.mss());
             if self.sent == message.len {
                 self.sent = 0;
                 return Ok(());
@@ -225,10 +250,6 @@ impl Sender {
 
     pub(super) fn request(&self) -> Option<&SendRequest> {
         self.request.as_ref()
-    }
-
-    pub(super) fn is_mid_message(&self) -> bool {
-        self.cursor.sent > 0
     }
 
     pub(super) fn has_work<S: Storage>(&self, ledger: &Ledger<S>) -> bool {

@@ -7,7 +7,7 @@ static int iw_handler(struct iw_cm_id *id, struct iw_cm_event *event)
 {
 	enum shell_event what = OTHER;
 	struct end *end = id->context;
-	char addresses[128];
+	char more[160];
 
 	switch (event->event) {
 	case IW_CM_EVENT_CONNECT_REQUEST:
@@ -32,10 +32,10 @@ static int iw_handler(struct iw_cm_id *id, struct iw_cm_event *event)
 	default:
 		break;
 	}
-	snprintf(addresses, sizeof(addresses), "local=%pISpc remote=%pISpc",
-		 &event->local_addr, &event->remote_addr);
+	snprintf(more, sizeof(more), "local=%pISpc remote=%pISpc ird=%u ord=%u",
+		 &event->local_addr, &event->remote_addr, event->ird, event->ord);
 	return shell_handle(end, what, event->status, event->private_data,
-			    event->private_data_len, addresses);
+			    event->private_data_len, more);
 }
 
 static void set_address(struct end *end, struct sockaddr_storage *address, u16 port)

@@ -123,6 +123,8 @@ int mock_attach(struct session *session, bool keep_port)
 	strscpy(device->name, "mock_iwarp");
 	strscpy(device->iw_ifname, "lo");
 	device->iw_driver_flags = keep_port ? IW_F_NO_PORT_MAP : 0;
+	/* So that iw_cm destroys an id without waiting for an answer to its handshake. */
+	device->ops.driver_id = RDMA_DRIVER_SIW;
 	device->ops.iw_create_listen = mock_listen;
 	device->ops.iw_destroy_listen = mock_stop_listening;
 	device->ops.iw_connect = mock_connect;
@@ -194,6 +196,11 @@ int mock_command(struct end *end, const struct command *command)
 
 	if (!strcmp(word[0], "mock_raise"))
 		return raise_event(end, word);
+	/* mock_hardware END: from now on, pass for a provider that cannot cancel a handshake. */
+	if (!strcmp(word[0], "mock_hardware")) {
+		mock->device.ops.driver_id = RDMA_DRIVER_IRDMA;
+		return 0;
+	}
 	if (strcmp(word[0], "mock_next_call"))
 		return -EBADRQC;
 	/* mock_next_call END EVENT ERROR */

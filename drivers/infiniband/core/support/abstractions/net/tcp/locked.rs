@@ -173,6 +173,40 @@ impl Tcp {
         get!(self, sk_mss) as usize
     }
 
+    /// Returns the length of the last unsent packet, if TCP would add the next bytes to it.
+    #[inline]
+    pub fn open_tail_len(&self) -> usize {
+        get!(self, sk_open_tail_len) as usize
+    }
+
+    /// Has the next bytes start a packet, and keeps TCP from merging that with the one before.
+    pub fn seal_tail(&mut self) {
+        // SAFETY: By the invariant the socket is valid, and we hold the lock of its send queue.
+        unsafe { bindings::sk_seal_tail(self.sk()) };
+    }
+
+    /// Returns the first sequence number that the peer has not acknowledged.
+    pub fn acknowledged(&self) -> u32 {
+        get!(self, sk_snd_una)
+    }
+
+    /// Returns the namespace's `tcp_orphan_retries`, or zero once the socket has been released.
+    pub fn orphan_retries(&self) -> u32 {
+        match self.is_released() {
+            true => 0,
+            false => get!(self, sk_orphan_retries),
+        }
+    }
+
+    /// In FIN-WAIT-2, has the socket's release send no reset. A TIME-WAIT entry then answers the
+    /// peer's FIN.
+    pub fn release_quietly(&mut self) {
+        if self.state() == State::FinWait2 {
+            // SAFETY: By the invariant the socket is valid, and we hold the lock of its timers.
+            unsafe { bindings::sk_set_linger2(self.sk()) };
+        }
+    }
+
     /// Returns whether a segment with this sequence number can be on its way.
     pub fn is_in_flight(&self, sequence: u32) -> bool {
         let oldest = get!(self, sk_snd_una);

@@ -50,6 +50,19 @@ impl RxData<'_> {
         unsafe { slice::from_raw_parts(start, count) }
     }
 
+    /// Returns the next contiguous bytes, and leaves them to be taken.
+    #[inline]
+    pub fn peek(&mut self) -> &[u8] {
+        if self.run.is_empty() {
+            self.map_next_run();
+        }
+        if self.run.is_empty() {
+            return &[];
+        }
+        // SAFETY: By the invariant `run` is mapped, and only a call with `&mut self` unmaps it.
+        unsafe { &*self.run }
+    }
+
     fn map_next_run(&mut self) {
         let mut start = ptr::null();
         // SAFETY: The state is prepared, and `taken` is what has been consumed of it.

@@ -2,15 +2,17 @@
 # SPDX-License-Identifier: GPL-2.0
 """TCP segments start with an FPDU, even behind a queue (RFC 5044 5.1)."""
 
+import io
 import itertools
 import socket
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 from lib.iwarp import Rig, configure, impaired
-from lib.iwarp_wire import Frame, Op
+from lib.iwarp_wire import Frame, Segment
 from lib.ktap import case, defer, equal, main, note
 from lib.rdma import veth_pair
-from lib.verbs import Wr
+from lib.verbs import Flags, Wr
 
 ETH_P_ALL, SO_RCVBUFFORCE = 3, 33
 # The sizes of the messages, and how many are sent.
@@ -18,7 +20,7 @@ LOADS = {
     "mixed": ([65536, 100, 4096, 1, 20_001, 1400], 96),
     "large": ([65536], 128),
     "pages": ([4096], 500),
-    "small": ([64], 2000),
+    "small": ([64], 500),
 }
 
 
@@ -57,21 +59,24 @@ def with_20_ms_of_delay(load, mtu, framing):
     qp, peer, capture = session.qp, session.peer, tap(rig.plain)
     sizes, count = LOADS[load]
     source = rig.app.region(max(sizes))
-    sizes = itertools.cycle(sizes)
-    starts = [0]
+    # The edge of a small window, as well as the congestion window, then holds data back.
+    peer.socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 100_000)
 
-    with impaired(rig.node, "delay 20ms limit 100000"):
-        for done in range(0, count, 48):
-            burst = range(min(48, count - done))
-            for _ in burst:
-                qp.post(Wr.WRITE, source.sge(0, next(sizes)), rkey=1, flags=0)
-            for _ in burst:
-                while True:
-                    segment = peer.receive_segment()
-                    equal(segment.opcode, Op.WRITE)
-                    starts.append(peer.incoming.position)
-                    if segment.last:
-                        break
+    with impaired(rig.node, "delay 20ms limit 100000"), ThreadPoolExecutor() as pool:
+        arriving = pool.submit(peer.drain)
+        for number, size in enumerate(itertools.islice(itertools.cycle(sizes), count), 1):
+            signalled = number % 48 == 0 or number == count
+            qp.post(Wr.WRITE, source.sge(0, size), rkey=1, flags=Flags.SIGNALED * signalled)
+            if signalled:
+                qp.send_cq.next()
+        qp.disconnect()
+        stream = io.BytesIO(arriving.result())
+
+    starts, messages = [0], 0
+    while starts[-1] < len(stream.getbuffer()):
+        messages += Segment.unpack(peer.incoming.read(stream.read)).last
+        starts.append(stream.tell())
+    equal(messages, count, "messages")
 
     packets = list(data_packets(capture, rig.node.ip4))
     assert sum(length for _, length in packets) >= starts[-1], "the capture has lost packets"

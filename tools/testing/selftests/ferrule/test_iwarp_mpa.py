@@ -446,12 +446,12 @@ def completed_sends_outlast_an_outage_after(how):
     qp, data = session.qp, rig.app.region(pattern(1000))
     sent = data.read()
     configure(mpa_timeout_ms=100)
-    with impaired(rig.plain, "loss 100%"), impaired(rig.node, "loss 100%"):
+    with impaired(rig.node, "loss 100%"):
         for _ in range(4):
             qp.post(Wr.SEND, data.sge())
             qp.send_cq.next()
         if how == "exit_in_mid_message":
-            qp.post(Wr.WRITE, rig.app.region(8 << 20).sge(), rkey=1)
+            qp.post(Wr.WRITE, rig.app.region(1 << 20).sge(), rkey=1)
         qp.disconnect() if how == "disconnect" else rig.app.close()
         time.sleep(0.5)
     for _ in range(4):

@@ -32,9 +32,26 @@ def messages_of_every_size(role, crc):
 
 @case(each=["tiny", "largest"])
 def peer_sends_fpdus_that_are(kind):
-    session = Rig().establish("responder")
+    rig = Rig()
+    configure(crc=0)
+    session = rig.establish("responder")
     session.peer.max_payload = 1 if kind == "tiny" else 65535 - 18
     session.check_traffic(300 if kind == "tiny" else 200_000)
+
+
+@case()
+def largest_fpdu_waits_for_its_crc():
+    session = Rig().establish("responder", Frame(crc=True))
+    qp, peer, data = session.qp, session.peer, pattern(65535 - 18)
+    peer.max_payload, target = len(data), qp.app.region(len(data))
+    qp.post_recv(target.sge())
+    fpdu = peer.frame(peer.segments(Op.SEND, data))
+    peer.put(fpdu[:-1])
+    equal(qp.recv_cq.poll(QUIET_MS), None, "an early completion")
+    assert target.untouched()
+    peer.put(fpdu[-1:])
+    qp.recv_cq.next()
+    equal(target.read(), data, "data")
 
 
 @case(each=ROLES)

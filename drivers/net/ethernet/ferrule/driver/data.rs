@@ -66,6 +66,14 @@ impl DataPath {
     }
 }
 
+/// Gives TCP what is staged, in a way that keeps records and segments aligned.
+#[inline]
+fn flush(tcp: &mut Tcp, staging: &mut Staging) {
+    if staging.bytes() != 0 {
+        tcp.in_whole_segments(staging.bytes(), |tcp| staging.flush(tcp));
+    }
+}
+
 /// TX_DATA: a batch of records, which TCP gets together.
 pub struct TxData<'a> {
     tcp: &'a mut Tcp,
@@ -90,8 +98,8 @@ impl TxData<'_> {
     pub fn room(&mut self) -> Result<usize, Full> {
         let pending = self.tail + self.staging.bytes();
         let room = self.mss - pending % self.mss;
-        // Each full packet is sealed. Otherwise, when TCP cuts one at the edge of the peer's
-        // window, it would shift the segments of all that are queued behind it.
+        // Each full packet is sealed. Otherwise, if TCP ever cut one within a segment, as a
+        // probe may, it would shift the segments of all that are queued behind it.
         if pending + room > GSO_PAYLOAD || self.full {
             self.start_segment()?;
             return Ok(self.mss);
@@ -101,7 +109,7 @@ impl TxData<'_> {
 
     /// Has the next record start a segment. That also ends a GSO packet, so it is not free.
     pub fn start_segment(&mut self) -> Result<(), Full> {
-        self.staging.flush(self.tcp);
+        flush(self.tcp, self.staging);
         self.full = self.staging.bytes() != 0;
         if self.full {
             return Err(Full);
@@ -169,7 +177,7 @@ impl Connection {
             self.stats()
                 .cpl_with(Opcode::TxData, self.id, format_args!(" {written} bytes"));
         }
-        staging.flush(tcp);
+        flush(tcp, staging);
         let left = staging.bytes() != 0;
         // TCP reports room only after it has refused data for want of it.
         if (full || left) && (!left || tcp.has_room()) {

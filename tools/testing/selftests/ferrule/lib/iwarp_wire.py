@@ -112,7 +112,7 @@ class Framing:
     def __init__(self, markers: bool, crc: bool) -> None:
         self.markers = markers
         self.crc = crc
-        self.position = 0
+        self._position = 0
 
     def _runs(self, length: int) -> list[int | None]:
         """Cuts the next `length` bytes into runs, with None for each marker."""
@@ -120,12 +120,12 @@ class Framing:
         while length:
             run = length
             if self.markers:
-                if self.position % MARKER_INTERVAL == 0:
+                if self._position % MARKER_INTERVAL == 0:
                     runs.append(None)
-                    self.position += 4
-                run = min(length, -self.position % MARKER_INTERVAL)
+                    self._position += 4
+                run = min(length, -self._position % MARKER_INTERVAL)
             runs.append(run)
-            self.position += run
+            self._position += run
             length -= run
         return runs
 
@@ -134,7 +134,7 @@ class Framing:
         return struct.pack(">I", len(fpdu) - 4 if leading and fpdu else len(fpdu))
 
     def _marker_is_next(self) -> bool:
-        return self.markers and self.position % MARKER_INTERVAL == 0
+        return self.markers and self._position % MARKER_INTERVAL == 0
 
     def pack(self, ulpdu: bytes) -> bytes:
         plain = struct.pack(">H", len(ulpdu)) + ulpdu

@@ -178,6 +178,7 @@ SOCK_GETTER(copied_seq, tcp_sk(sk)->copied_seq)
 SOCK_GETTER(rcv_nxt, tcp_sk(sk)->rcv_nxt)
 SOCK_GETTER(snd_una, tcp_sk(sk)->snd_una)
 SOCK_GETTER(snd_nxt, tcp_sk(sk)->snd_nxt)
+SOCK_GETTER(snd_wnd, tcp_sk(sk)->snd_wnd)
 SOCK_GETTER(write_seq, tcp_sk(sk)->write_seq)
 SOCK_GETTER(packets_out, tcp_sk(sk)->packets_out)
 SOCK_GETTER(mss, tcp_sk(sk)->mss_cache)
@@ -420,6 +421,20 @@ void rust_helper_sk_seal_tail(struct sock *sk)
 
 	if (skb)
 		TCP_SKB_CB(skb)->eor = 1;
+}
+
+void rust_helper_sk_set_snd_wnd(struct sock *sk, u32 window)
+{
+	WRITE_ONCE(tcp_sk(sk)->snd_wnd, window);
+}
+
+/*
+ * The cork has TCP cut packets only between segments. The push, which lasts
+ * until the next packet is queued, still lets a short last segment go.
+ */
+void rust_helper_sk_set_whole_segments(struct sock *sk, bool on)
+{
+	tcp_sk(sk)->nonagle = TCP_NAGLE_OFF | (on ? TCP_NAGLE_CORK | TCP_NAGLE_PUSH : 0);
 }
 
 /* With these, tcp_close() in FIN-WAIT-2 leaves a TIME-WAIT entry, and no orphan. */

@@ -185,6 +185,31 @@ impl Tcp {
         unsafe { bindings::sk_seal_tail(self.sk()) };
     }
 
+    /// Runs `send`, which queues up to `len` bytes, and keeps the edge of the peer's window from
+    /// cutting a segment short. That would shift every later segment of its packet.
+    #[inline]
+    pub fn in_whole_segments(&mut self, len: usize, send: impl FnOnce(&mut Self)) {
+        let (sk, window, oldest) = (self.sk(), get!(self, sk_snd_wnd), self.acknowledged());
+        let queued = get!(self, sk_write_seq).wrapping_sub(oldest);
+        let overflows = queued as usize + len > window as usize;
+        // SAFETY: By the invariant the socket is valid and locked. `setsockopt()` can set the same.
+        unsafe { bindings::sk_set_whole_segments(sk, overflows) };
+        if !overflows {
+            return send(self);
+        }
+        // Some of the pushes within a send ignore the cork, so they see a window of whole segments.
+        let usable = window.saturating_sub(get!(self, sk_snd_nxt).wrapping_sub(oldest));
+        let mss = get!(self, sk_mss).max(1);
+        let excess = if usable > mss { usable % mss } else { 0 };
+        // SAFETY: The socket is valid and locked, and the window still covers what is in flight.
+        unsafe { bindings::sk_set_snd_wnd(sk, window - excess) };
+        send(self);
+        // SAFETY: We have held the lock throughout, so no acknowledgement has changed the window.
+        unsafe { bindings::sk_set_snd_wnd(sk, window) };
+        // SAFETY: As for the first call. Queueing a packet has cleared a part of the setting.
+        unsafe { bindings::sk_set_whole_segments(sk, true) };
+    }
+
     /// Returns the first sequence number that the peer has not acknowledged.
     pub fn acknowledged(&self) -> u32 {
         get!(self, sk_snd_una)

@@ -90,7 +90,8 @@ def with_20_ms_of_delay(load, mtu, framing):
     share = sum(start in fpdus for start in segments) / len(segments)
     note(f"{share:.1%} of {len(segments)} segments in {len(packets)} packets start with an FPDU")
     assert share >= 0.9
-    assert load == "small" or len(segments) > 2 * len(packets), "GSO is not used"
+    # At a low rate TCP itself puts no more than two segments in a packet.
+    assert load == "small" or len(segments) > 1.3 * len(packets), "GSO is not used"
 
 
 main()

@@ -194,6 +194,65 @@ impl Tcp {
         get!(self, sk_mss) as usize
     }
 
+    /// Returns the length of the last unsent packet, if TCP would add the next bytes to it.
+    #[inline]
+    pub fn open_tail_len(&self) -> usize {
+        get!(self, sk_open_tail_len) as usize
+    }
+
+    /// Has the next bytes start a packet, and keeps TCP from merging that with the one before.
+    pub fn seal_tail(&mut self) {
+        // SAFETY: By the invariant the socket is valid, and we hold the lock of its send queue.
+        unsafe { bindings::sk_seal_tail(self.sk()) };
+    }
+
+    /// Runs `send`, which queues up to `len` bytes, and keeps the edge of the peer's window from
+    /// cutting a segment short. That would shift every later segment of its packet.
+    #[inline]
+    pub fn in_whole_segments(&mut self, len: usize, send: impl FnOnce(&mut Self)) {
+        let (sk, window, oldest) = (self.sk(), get!(self, sk_snd_wnd), self.acknowledged());
+        let queued = get!(self, sk_write_seq).wrapping_sub(oldest);
+        let overflows = queued as usize + len > window as usize;
+        // SAFETY: By the invariant the socket is valid and locked. `setsockopt()` can set the same.
+        unsafe { bindings::sk_set_whole_segments(sk, overflows) };
+        if !overflows {
+            return send(self);
+        }
+        // Some of the pushes within a send ignore the cork, so they see a window of whole segments.
+        let usable = window.saturating_sub(get!(self, sk_snd_nxt).wrapping_sub(oldest));
+        let mss = get!(self, sk_mss).max(1);
+        let excess = if usable > mss { usable % mss } else { 0 };
+        // SAFETY: The socket is valid and locked, and the window still covers what is in flight.
+        unsafe { bindings::sk_set_snd_wnd(sk, window - excess) };
+        send(self);
+        // SAFETY: We have held the lock throughout, so no acknowledgement has changed the window.
+        unsafe { bindings::sk_set_snd_wnd(sk, window) };
+        // SAFETY: As for the first call. Queueing a packet has cleared a part of the setting.
+        unsafe { bindings::sk_set_whole_segments(sk, true) };
+    }
+
+    /// Returns the first sequence number that the peer has not acknowledged.
+    pub fn acknowledged(&self) -> u32 {
+        get!(self, sk_snd_una)
+    }
+
+    /// Returns the namespace's `tcp_orphan_retries`, or zero once the socket has been released.
+    pub fn orphan_retries(&self) -> u32 {
+        match self.is_released() {
+            true => 0,
+            false => get!(self, sk_orphan_retries),
+        }
+    }
+
+    /// In FIN-WAIT-2, has the socket's release send no reset. A TIME-WAIT entry then answers the
+    /// peer's FIN.
+    pub fn release_quietly(&mut self) {
+        if self.state() == State::FinWait2 {
+            // SAFETY: By the invariant the socket is valid, and we hold the lock of its timers.
+            unsafe { bindings::sk_set_linger2(self.sk()) };
+        }
+    }
+
     /// Returns whether a segment with this sequence number can be on its way.
     pub fn is_in_flight(&self, sequence: u32) -> bool {
         let oldest = get!(self, sk_snd_una);

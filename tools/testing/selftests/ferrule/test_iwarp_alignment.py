@@ -1,0 +1,97 @@
+#!/usr/bin/env python3
+# SPDX-License-Identifier: GPL-2.0
+"""TCP segments start with an FPDU, even behind a queue (RFC 5044 5.1)."""
+
+import io
+import itertools
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+from lib.iwarp import Rig, configure, impaired
+from lib.iwarp_wire import Frame, Segment
+from lib.ktap import case, defer, equal, main, note
+from lib.rdma import veth_pair
+from lib.verbs import Flags, Wr
+
+ETH_P_ALL, SO_RCVBUFFORCE = 3, 33
+# The sizes of the messages, and how many are sent.
+LOADS = {
+    "mixed": ([65536, 100, 4096, 1, 20_001, 1400], 96),
+    "large": ([65536], 128),
+    "pages": ([4096], 500),
+    "small": ([64], 500),
+}
+
+
+def tap(node):
+    with node.host.entered():
+        made = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, 0)
+    defer(made.close)
+    made.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 64 << 20)
+    made.bind((node.netdev, ETH_P_ALL))
+    made.setblocking(False)
+    return made
+
+
+def data_packets(capture, source):
+    """Yields the sequence number and the payload's length of each TCP packet, before GSO."""
+    while True:
+        try:
+            packet = capture.recv(80)
+        except BlockingIOError:
+            return
+        if packet[0] == 0x45 and packet[9] == 6 and packet[12:16] == socket.inet_aton(source):
+            length, sequence, offset = struct.unpack_from("!2xH20xI4xB", packet)
+            if payload := length - 20 - (offset >> 4) * 4:
+                yield sequence, payload
+
+
+@case(each=[("mixed", 1500, "plain")])
+@case(long=True, each=[(load, 1500, "plain") for load in LOADS if load != "mixed"])
+@case(long=True, each=[("mixed", 1499, "plain"), ("mixed", 9000, "plain")])
+@case(long=True, each=[("mixed", 1500, "markers")])
+def with_20_ms_of_delay(load, mtu, framing):
+    rig = Rig(nodes=veth_pair(None, "ferrule", mtu))
+    # The test peer's CRC is slow, and takes the same room whether it is used or not.
+    configure(crc=0)
+    session = rig.establish("initiator", Frame(markers=framing == "markers"))
+    qp, peer, capture = session.qp, session.peer, tap(rig.plain)
+    sizes, count = LOADS[load]
+    source = rig.app.region(max(sizes))
+    # The edge of a small window, as well as the congestion window, then holds data back.
+    peer.socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 100_000)
+
+    with impaired(rig.node, "delay 20ms limit 100000"), ThreadPoolExecutor() as pool:
+        arriving = pool.submit(peer.drain)
+        for number, size in enumerate(itertools.islice(itertools.cycle(sizes), count), 1):
+            signalled = number % 48 == 0 or number == count
+            qp.post(Wr.WRITE, source.sge(0, size), rkey=1, flags=Flags.SIGNALED * signalled)
+            if signalled:
+                qp.send_cq.next()
+        qp.disconnect()
+        stream = io.BytesIO(arriving.result())
+
+    starts, messages = [0], 0
+    while starts[-1] < len(stream.getbuffer()):
+        messages += Segment.unpack(peer.incoming.read(stream.read)).last
+        starts.append(stream.tell())
+    equal(messages, count, "messages")
+
+    packets = list(data_packets(capture, rig.node.ip4))
+    assert sum(length for _, length in packets) >= starts[-1], "the capture has lost packets"
+    # After the IP and TCP headers and the timestamps.
+    mss, first, fpdus = (mtu - 52) & ~3, packets[0][0], set(starts)
+    segments = [
+        (sequence + offset - first) % 2**32
+        for sequence, length in packets
+        for offset in range(0, length, mss)
+    ]
+    share = sum(start in fpdus for start in segments) / len(segments)
+    note(f"{share:.1%} of {len(segments)} segments in {len(packets)} packets start with an FPDU")
+    assert share >= 0.9
+    # At a low rate TCP itself puts no more than two segments in a packet.
+    assert load == "small" or len(segments) > 1.3 * len(packets), "GSO is not used"
+
+
+main()

@@ -248,13 +248,13 @@ impl Held {
     }
 
     fn renew(&mut self, flow: &Flow, net: &Net, hops: &Hops, rcu: &rcu::Guard) -> Result<Sighting> {
-        let last_route = self.route.take();
-        self.via = None;
+        let last_route = self.route.take().filter(Route::is_current);
+        let last_via = self.via.take().filter(|_| last_route.is_some());
         let down = Ok(Sighting::Unreachable(Unreachable::DeviceDown));
         if !flow.is_tcp && !self.device.is_active() {
             return down;
         }
-        let route = match last_route.filter(Route::is_current) {
+        let route = match last_route {
             Some(route) => route,
             None => match find_route(flow, net, rcu)? {
                 Ok(route) => route,
@@ -291,8 +291,15 @@ impl Held {
 
         // Read anew each time, as a redirect edits the route in place.
         let (gateway, peer) = (route.gateway(), flow.destination.ip());
+        let via = match (gateway, last_via) {
+            (Some(gateway), _) => gateway,
+            (None, _) if !route.encapsulates() => peer,
+            // The end of an IPsec tunnel is on the link, and only its entry tells its address.
+            (None, Some(via)) => via,
+            (None, None) => route.neighbour(peer).ok_or(ENOMEM)?.address(),
+        };
         let need = Need {
-            ip: *self.via.insert(gateway.unwrap_or(peer)),
+            ip: *self.via.insert(via),
             is_gateway: gateway.is_some(),
             wants_probing: !flow.is_tcp,
         };

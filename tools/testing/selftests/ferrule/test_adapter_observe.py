@@ -79,7 +79,7 @@ def endpoint_states_are_traced_up_to_a_reset():
 def credits_are_counted_in_both_directions():
     rig = own_rig()
     peer = rig.dial(rig.listen())
-    peer.start_framing(Frame(), Frame())
+    peer.start_framing(Frame(), Frame(crc=True))
     # The Send has to stay with the adapter until there is a queue pair.
     peer.put(Frame().pack(REQUEST_KEY) + peer.frame(peer.segments(Op.SEND, b"early")))
     qp = rig.app.qp(rig.app.expect(Cm.CONNECT_REQUEST).id)

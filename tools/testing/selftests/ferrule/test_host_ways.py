@@ -110,6 +110,8 @@ def hooks_that_follow_the_adapters_see_its_segments():
     name = add_rules(
         node.host, "filter hook input priority 2147483647; meta l4proto tcp counter queue"
     )
+    # The rule would count a GSO packet once, and the queue each of its segments.
+    plain.host.tool("ethtool -K eth0 tso off gso off")
     rig, queue = Rig(nodes=(plain, node.attach("ferrule"))), Queue(node.host)
     with unseen_by_host(node):
         for role in "initiator", "responder":

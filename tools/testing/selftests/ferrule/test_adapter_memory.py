@@ -86,7 +86,7 @@ def connect(rig):
 
 def request(rig):
     def attempt(failing):
-        port = rig.listen()
+        port, peer = rig.listen(), None
         with failing(), contextlib.suppress(OSError):
             peer = rig.dial(port)
             # The reset itself may be what cannot be allocated. A probe draws another.
@@ -97,7 +97,9 @@ def request(rig):
                 lambda: not peer.is_silent(0.01) or rig.app.cm_event(10), "a reset or a request"
             )
         rig.app.clear()
-        peer.reset()
+        # The reset can arrive before connect() has returned.
+        if peer:
+            peer.reset()
         check_nothing_is_left(rig)
 
     check_each(attempt, workers)

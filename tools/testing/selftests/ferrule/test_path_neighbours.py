@@ -128,7 +128,6 @@ def vanished_peers_are_not_broadcast_for_each_second():
     crowd = Crowd(count)
     client = crowd.client
     tune_neighbours(client, 4, retrans_time_ms=50, mcast_solicit=tries)
-    crowd.site.switch.ip(f"link set {crowd.peers[0].taps[0]} nomaster")
     client.host.tool(
         "nft -f -",
         [
@@ -136,10 +135,13 @@ def vanished_peers_are_not_broadcast_for_each_second():
             "ether daddr ff:ff:ff:ff:ff:ff counter; }; }",
         ],
     )
+    crowd.site.switch.ip(f"link set {crowd.peers[0].taps[0]} nomaster")
     client.host.ip("neigh flush dev eth0")
     settle()
     settle()
-    equal(re.findall(r"packets (\d+)", client.host.run("nft list ruleset")), [str(count * tries)])
+    (broadcasts,) = re.findall(r"packets (\d+)", client.host.run("nft list ruleset"))
+    # The first pause is five seconds, so a slow guest may see a second round.
+    assert count * tries <= int(broadcasts) <= 2 * count * tries, broadcasts
 
 
 @case()

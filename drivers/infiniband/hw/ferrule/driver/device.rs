@@ -249,7 +249,6 @@ impl Provider for Rnic {
             counters: Counters::new(),
             objects: [usual()?, regions, usual()?, usual()?, usual()?],
         };
-        let adapter = Adapter::new(port, name, Arc::new(PortWatch(handle), GFP_KERNEL)?)?;
         crate::abstractions::hide_from_core(adapter.private_net());
         Ok(Self {
             device: Arc::new(device, GFP_KERNEL)?,

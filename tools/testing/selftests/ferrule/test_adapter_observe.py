@@ -116,7 +116,8 @@ def caller_without_a_route_is_counted_and_logged():
     rig.node.host.ip("route replace prohibit 10.9.0.1")
     with counted(rig.node, "accept_failures"):
         wire.send(wire.ip(6, wire.ack(syn, syn_ack)))
-    assert f"reset a caller of {rig.node.ip4}:{port}: EACCES" in log.text, log.text
+    line = f"reset a caller of {rig.node.ip4}:{port}: EACCES"
+    wait_until(lambda: line in log.text, line)
 
 
 @case()

@@ -380,7 +380,7 @@ def change_in_the_last_of_twenty_address_bytes_is_seen():
     # Nothing that keeps six bytes of an address can be put on such a device.
     log = KernelLog()
     host.fails("rdma link add long type ferrule netdev ib0")
-    assert "not an Ethernet device" in log.text, log.text
+    assert "it is an InfiniBand device" in log.text, log.text
 
 
 @case()

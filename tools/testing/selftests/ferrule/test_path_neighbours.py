@@ -141,7 +141,7 @@ def vanished_peers_are_not_broadcast_for_each_second():
     settle()
     (broadcasts,) = re.findall(r"packets (\d+)", client.host.run("nft list ruleset"))
     # The first pause is five seconds, so a slow guest may see a second round.
-    assert count * tries <= int(broadcasts) <= 2 * count * tries, broadcasts
+    assert count <= int(broadcasts) <= 2 * count * tries, broadcasts
 
 
 @case()

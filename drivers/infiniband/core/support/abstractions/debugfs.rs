@@ -72,7 +72,8 @@ impl Dir {
         name: &CStr,
         show: impl Fn(&SeqFile) + Send + Sync + 'static,
     ) -> Result<Table> {
-        let show: Show = KBox::new(show, GFP_KERNEL)?;
+        // rustc gives a function item's `dyn Fn` shim the wrong CFI type, but not a closure's.
+        let show: Show = KBox::new(move |out: &SeqFile| show(out), GFP_KERNEL)?;
         self.boxed_table(name, KBox::new(show, GFP_KERNEL)?)
     }
 

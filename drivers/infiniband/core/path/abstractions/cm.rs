@@ -90,10 +90,18 @@ unsafe impl Sync for Registration {}
 impl Registration {
     /// Registers `T`. Keep the result until the exit of `module`.
     pub(crate) fn new<T: Tracker>(module: &'static ThisModule) -> Result<Self> {
+        // CFI checks a callback by its C types. bindgen's differ from those for a function pointer,
+        // which it wraps in an `Option`, and for an enum, which it makes an integer.
+        let watch: unsafe extern "C" fn(_, _, _, _, _, _) -> _ = watch::<T>;
+        let next: unsafe extern "C" fn(_, _, _) -> _ = next::<T>;
+        #[allow(clippy::missing_transmute_annotations)]
         let operations = bindings::rdma_path_tracker {
             owner: module.as_ptr(),
-            watch: Some(watch::<T>),
-            next: Some(next::<T>),
+            // SAFETY: The types differ only in that `Option`, and `rdma_cm` never passes null.
+            watch: Some(unsafe { core::mem::transmute(watch) }),
+            // SAFETY: The types differ only in a struct of one `u32` for a `u32`, which C's calling
+            // conventions return alike.
+            next: Some(unsafe { core::mem::transmute(next) }),
             covers: Some(covers),
             unwatch: Some(unwatch::<T>),
         };
@@ -122,7 +130,7 @@ unsafe extern "C" fn watch<T: Tracker>(
     sgid: *const bindings::ib_gid,
     dgid: *const bindings::ib_gid,
     dmac: *const u8,
-    wake: bindings::rdma_path_fn,
+    wake: unsafe extern "C" fn(*mut c_void),
     context: *mut c_void,
 ) -> *mut bindings::rdma_path_watch {
     // SAFETY: The caller holds the device.
@@ -133,7 +141,7 @@ unsafe extern "C" fn watch<T: Tracker>(
     let mac = Some(unsafe { dmac.cast::<Mac>().read() }).filter(|mac| *mac != [0; 6]);
     let start = || -> Result<KBox<Watch<T>>> {
         // INVARIANT: `Waking` withdraws it on failure, and in `unwatch`.
-        let callback = wake.map(|wake| Callback { wake, context });
+        let callback = Some(Callback { wake, context });
         let waker = pin_init!(Waker { callback <- new_spinlock_bh!(callback) });
         let waking = Waking(Arc::pin_init(waker, GFP_KERNEL)?);
         let ends = (source.into(), destination.into());
@@ -142,6 +150,11 @@ unsafe extern "C" fn watch<T: Tracker>(
     };
     start().map_or_else(Error::to_ptr, |watch| KBox::into_raw(watch).cast())
 }
+
+/// The C enum, under the name by which CFI knows it.
+#[repr(C)]
+#[allow(non_camel_case_types)]
+struct rdma_path_action(bindings::rdma_path_action);
 
 impl From<&bindings::rdma_path_facts> for Facts {
     fn from(raw: &bindings::rdma_path_facts) -> Self {
@@ -175,7 +188,7 @@ unsafe extern "C" fn next<T: Tracker>(
     watch: *mut bindings::rdma_path_watch,
     facts: *const bindings::rdma_path_facts,
     hop: *mut bindings::rdma_path_hop,
-) -> bindings::rdma_path_action {
+) -> rdma_path_action {
     // SAFETY: The caller lends both.
     let ((tracker, _), facts) = unsafe { (&mut *watch.cast::<Watch<T>>(), &*facts) };
     let mut value = bindings::rdma_path_hop::default();
@@ -194,7 +207,7 @@ unsafe extern "C" fn next<T: Tracker>(
     };
     // SAFETY: The caller vouches for the place.
     unsafe { hop.write(value) };
-    action
+    rdma_path_action(action)
 }
 
 /// # Safety

@@ -65,7 +65,7 @@ for test, moves, quick in [
     (outlives_a_move_whose_old_hop_works, ROUTE_MOVES, [(6, gateways.move_gateway)]),
     (ends_once_its_old_hop_is_silent, MOVES, [(4, gateways.change_peer_mac)]),
 ]:
-    case(each=quick, debug=True)(test)
+    case(each=quick)(test)
     case(each=[it for it in itertools.product(FAR, moves) if it not in quick], long=True)(test)
 
 
@@ -136,7 +136,7 @@ def nfs_file(client, server):
     return nfs_mount(client, server) / "file"
 
 
-@case(each=[nvme_disk], debug=True)
+@case(each=[nvme_disk])
 @case(each=[nfs_file], long=True)
 def storage_outlives_a_move_and_reconnects_when_the_old_hop_goes(attach):
     the_site()

@@ -4,15 +4,17 @@
 
 import itertools
 import signal
+import socket
+import struct
 import time
 
 from lib import gateways
-from lib.adapter import add_rules, table
+from lib.adapter import add_rules, checksum, host_socket, table
 from lib.gateways import Site, Tap, load_hardware_like_rxe
 from lib.kernel import set_value
 from lib.ktap import case, defer, equal, main, note, scope, shared, wait_until
 from lib.moves import MOVES, ROUTE_MOVES
-from lib.paths import PARAMETERS, Pinger, check_wire, counter, wait_for_path
+from lib.paths import PARAMETERS, Pinger, check_wire, counter, path, wait_for_path
 from lib.rdma import rping_server
 
 KINDS = ["rxe", "ferrule"]
@@ -158,25 +160,36 @@ def ferrule_asks_when_the_peer_falls_silent(family):
         assert solicitations()
 
 
-@case(each=[4], long=True)
-def roce_follows_a_redirect_in_a_vrf(family):
+@case(long=True)
+def roce_follows_a_redirect_in_a_vrf():
+    """rxe carries nothing in a VRF, so the connect stays pending and the redirect is made here."""
     site_of("rxe")
     site = Site("rxe", ["remote"])
-    site.client.host.ip(
+    client, peer = site.client, site.remote
+    # An address that the shared site's paths do not have.
+    client.ip4 = "10.0.1.50"
+    client.host.ip(
         "link add blue up type vrf table 5",
         "link set eth0 master blue",
-        f"{site.route('add', family)} table 5",
+        f"address add {client.ip4}/24 dev eth0",
+        f"{site.route('add', 4)} table 5",
     )
-    peer = site.remote.address(family)
-    # An address that the shared site's paths do not have.
-    site.client.host.ip("address add 10.0.1.50/24 dev eth0")
-    site.client.ip4 = "10.0.1.50"
-    _, port = rping_server(site.remote, family)
-    site.client.host.spawn(f"rping -c -I {site.client.ip4} -a {peer} -p {port}")
-    wait_for_path(site.client, site.remote, family, mac=site.gateway(family).mac)
-    old = site.swap_gateways(family)
-    old.host.ip(f"route add {peer} via {site.gateway(family).address(family)} dev near")
-    wait_for_path(site.client, site.remote, family, mac=site.gateway(family).mac)
+    client.host.spawn(f"rping -c -I {client.ip4} -a {peer.ip4}")
+    wait_for_path(client, peer, mac=site.gateway().mac)
+
+    old, new = site.swap_gateways(4), site.gateway()
+    ends = socket.inet_aton(client.ip4) + socket.inet_aton(peer.ip4)
+    quote = struct.pack("!BxH5xB2x8sHH4x", 0x45, 28, socket.IPPROTO_UDP, ends, 49152, 4791)
+    body = socket.inet_aton(new.ip4) + quote
+    redirect = b"\5\1" + checksum(b"\5\1" + body) + body
+    sender = host_socket(old.host, socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP)
+
+    def is_followed():
+        # The first one only has the new gateway resolved.
+        sender.sendto(redirect, (client.ip4, 0))
+        return path(client, peer).mac == new.mac
+
+    wait_until(is_followed, "the redirect to be followed", 10)
 
 
 @case(each=KINDS)

@@ -66,7 +66,7 @@ class Crowd:
             self.callers.append(caller)
 
 
-@case(each=[(4, 26, 100)], debug=True)
+@case(each=[(4, 26, 100)])
 @case(each=[(6, 26, 100), (4, 2000, 1024)], long=True, timeout=1200)
 def idle_roce_peers_leave_room_and_their_announced_moves_are_followed(family, count, table_size):
     set_value(TABLE_SIZE.format(family), table_size)

@@ -11,7 +11,9 @@ pub use crate::{
     sync::SpinLockBh,
     time::now_ms,
     work::{
+        Delayed,
         Job,
+        Prompt,
         Queue,
         Worker, //
     }, //

@@ -57,11 +57,14 @@ unsafe fn words<'a, K: Key>(key: *const c_void) -> &'a [u32] {
 unsafe extern "C" fn hash_words<K: Key>(key: *const c_void, _len: u32, seed: u32) -> u32 {
     // SAFETY: The caller guarantees what it needs.
     let words = unsafe { words::<K>(key) };
-    match words.split_first_chunk::<SHORT_KEY_WORDS>() {
-        Some((&[a, b, c], rest)) if rest.iter().fold(0, |any, word| any | word) == 0 => {
-            // SAFETY: It has no requirements.
-            unsafe { bindings::jhash_3words(a, b, c, seed) }
-        }
+    let [a, b, c] = core::array::from_fn(|index| words.get(index).copied().unwrap_or(0));
+    match words
+        .iter()
+        .skip(SHORT_KEY_WORDS)
+        .fold(0, |any, word| any | word)
+    {
+        // SAFETY: It has no requirements.
+        0 => unsafe { bindings::jhash_3words(a, b, c, seed) },
         // SAFETY: The pointer and the length are those of `words`.
         _ => unsafe { bindings::jhash2(words.as_ptr(), words.len() as u32, seed) },
     }

@@ -150,8 +150,39 @@ impl Drop for WorkQueue {
     }
 }
 
+/// Whether a [`Job`] can be delayed.
+///
+/// # Safety
+///
+/// The type must have the layout of a `delayed_work` if `HAS_TIMER`, or else of a `work_struct`.
+pub unsafe trait Timing {
+    /// Whether there is a timer behind the work.
+    const HAS_TIMER: bool;
+}
+
+/// A job that always runs as soon as it can. It takes half the memory of a [`Delayed`] one.
+#[repr(transparent)]
+pub struct Prompt(Opaque<bindings::work_struct>);
+
+// SAFETY: It is a transparent wrapper of a `work_struct`.
+unsafe impl Timing for Prompt {
+    const HAS_TIMER: bool = false;
+}
+
+/// A job that can also run after a delay.
+#[repr(transparent)]
+pub struct Delayed(Opaque<bindings::delayed_work>);
+
+// SAFETY: It is a transparent wrapper of a `delayed_work`.
+unsafe impl Timing for Delayed {
+    const HAS_TIMER: bool = true;
+}
+
 /// The owner of a [`Job`]. `ID` tells one type's jobs apart.
 pub trait Worker<const ID: u64 = 0>: Send + Sync + Sized + 'static {
+    /// [`Prompt`] or [`Delayed`].
+    type Timing: Timing;
+
     /// Returns the job.
     fn job(&self) -> &Job<Self, ID>;
 
@@ -185,7 +216,7 @@ macro_rules! new_job {
 ///
 /// ```
 /// use kernel::{prelude::*, sync::Arc, time::Delta};
-/// use rdma_support::work::{Job, Worker};
+/// use rdma_support::work::{Delayed, Job, Worker};
 ///
 /// #[pin_data]
 /// struct Heartbeat {
@@ -194,6 +225,8 @@ macro_rules! new_job {
 /// }
 ///
 /// impl Worker for Heartbeat {
+///     type Timing = Delayed;
+///
 ///     fn job(&self) -> &Job<Self> {
 ///         &self.job
 ///     }
@@ -205,21 +238,20 @@ macro_rules! new_job {
 /// ```
 #[repr(C)]
 #[pin_data]
-pub struct Job<T, const ID: u64 = 0> {
+pub struct Job<T: Worker<ID>, const ID: u64 = 0> {
     // First, so that a pointer to it is a pointer to the job.
     #[pin]
-    work: Opaque<bindings::delayed_work>,
+    work: Opaque<T::Timing>,
     queue: Queue,
     owner: Atomic<*mut c_void>,
-    stopped: AtomicFlag,
     // Invariant in `T`, because `callback` was made for exactly that type.
     _owner: PhantomData<fn(T) -> T>,
 }
 
 // SAFETY: The workqueue runs the work on any CPU anyway, and `Worker` makes the owner `Send`.
-unsafe impl<T, const ID: u64> Send for Job<T, ID> {}
+unsafe impl<T: Worker<ID>, const ID: u64> Send for Job<T, ID> {}
 // SAFETY: The workqueue code synchronises access to `work`.
-unsafe impl<T, const ID: u64> Sync for Job<T, ID> {}
+unsafe impl<T: Worker<ID>, const ID: u64> Sync for Job<T, ID> {}
 
 impl<T: Worker<ID>, const ID: u64> Job<T, ID> {
     /// Creates an idle job. Use [`new_job!`](crate::new_job).
@@ -230,89 +262,102 @@ impl<T: Worker<ID>, const ID: u64> Job<T, ID> {
         timer_key: Pin<&'static LockClassKey>,
     ) -> impl PinInit<Self> {
         pin_init!(Self {
-            work <- Opaque::ffi_init(move |slot: *mut bindings::delayed_work| {
-                // SAFETY: `slot` is writable and pinned; the name and key are static.
+            work <- Opaque::ffi_init(move |slot: *mut T::Timing| {
+                // SAFETY: `slot` is writable and pinned, and starts with a `work_struct`. The name
+                // and the key are static.
                 unsafe {
                     bindings::init_work_with_key(
-                        &raw mut (*slot).work,
+                        slot.cast(),
                         Some(Self::callback),
                         false,
                         name.as_char_ptr(),
                         work_key.as_ptr(),
                     )
                 };
-                // SAFETY: As above, and the timer is in a `delayed_work`, as its function needs.
-                unsafe {
-                    bindings::timer_init_key(
-                        &raw mut (*slot).timer,
-                        Some(bindings::delayed_work_timer_fn),
-                        bindings::TIMER_IRQSAFE,
-                        name.as_char_ptr(),
-                        timer_key.as_ptr(),
-                    )
-                };
+                if T::Timing::HAS_TIMER {
+                    // SAFETY: As above, and `slot` is a `delayed_work`, as the timer's function needs.
+                    unsafe {
+                        bindings::timer_init_key(
+                            &raw mut (*slot.cast::<bindings::delayed_work>()).timer,
+                            Some(bindings::delayed_work_timer_fn),
+                            bindings::TIMER_IRQSAFE,
+                            name.as_char_ptr(),
+                            timer_key.as_ptr(),
+                        )
+                    };
+                }
             }),
             queue,
             owner: Atomic::new(ptr::null_mut()),
-            stopped: AtomicFlag::new(false),
             _owner: PhantomData,
         })
     }
 
     /// Runs the job soon, unless it is pending already, even with a delay.
     pub fn schedule(&self, owner: &Arc<T>) {
-        self.schedule_after(owner, Delta::ZERO);
+        // SAFETY: The work starts with an initialised `work_struct`, and `enqueue` passes a valid
+        // queue.
+        self.enqueue(owner, |queue| unsafe {
+            helpers::queue_work(queue, self.work.get().cast())
+        });
     }
 
-    /// Runs the job after `delay`, unless it is pending already.
-    pub fn schedule_after(&self, owner: &Arc<T>, delay: Delta) {
-        let millis = delay.as_millis_ceil().max(0);
-        let closed = millis != 0 && self.queue.0.closing.load(Relaxed);
-        if closed || self.stopped.load(Relaxed) || !self.bind(owner) || !self.queue.try_use() {
+    /// Calls `make_pending`, which returns false if the work is pending already, or is disabled.
+    #[inline]
+    fn enqueue(
+        &self,
+        owner: &Arc<T>,
+        make_pending: impl FnOnce(*mut bindings::workqueue_struct) -> bool,
+    ) {
+        if !self.bind(owner) || !self.queue.try_use() {
             return;
         }
-        let delay = msecs_to_jiffies(millis.try_into().unwrap_or(u32::MAX));
         // INVARIANT: This reference and the use above go to the pending work.
         Arc::into_raw(owner.clone());
-        // SAFETY: We are a user of the queue, and the owner keeps the initialised work alive.
-        if !unsafe {
-            helpers::queue_delayed_work(self.queue.0.raw.as_ptr(), self.work.get().cast(), delay)
-        } {
+        if !make_pending(self.queue.0.raw.as_ptr()) {
             // SAFETY: The work did not take them.
             unsafe { self.release() };
-        } else if delay != 0 && self.stopped.load(Relaxed) {
-            // `stop` may have cancelled between our test above and the queueing, which would leave
-            // a timer behind. It sets the flag before it cancels, and we queue before we read the
-            // flag, each with a full barrier. So its cancel sees our timer, or we see its flag.
-            self.cancel();
         }
-    }
-
-    /// Runs the job after `delay`, in place of any pending run. Of racing calls, either wins.
-    pub fn reschedule(&self, owner: &Arc<T>, delay: Delta) {
-        self.cancel();
-        self.schedule_after(owner, delay);
     }
 
     /// Withdraws a pending run, and returns whether there was one. The job may still be running.
     pub fn cancel(&self) -> bool {
-        // SAFETY: The work is initialised.
-        let was_pending = unsafe { bindings::cancel_delayed_work(self.work.get()) };
+        // SAFETY: Each function takes an initialised work of its kind, and says if it was pending.
+        unsafe { self.withdraw(bindings::cancel_work, bindings::cancel_delayed_work) }
+    }
+
+    /// Cancels the job for good, and sleeps until it is not running. Not for the job itself.
+    pub fn stop(&self) {
+        // SAFETY: Each function takes an initialised work of its kind, and says if it was pending.
+        unsafe {
+            self.withdraw(
+                bindings::disable_work_sync,
+                bindings::disable_delayed_work_sync,
+            )
+        };
+    }
+
+    /// # Safety
+    ///
+    /// Each function must be safe to call on an initialised work, and return true only if it has
+    /// ended its pending state.
+    #[inline]
+    unsafe fn withdraw(
+        &self,
+        prompt: unsafe extern "C" fn(*mut bindings::work_struct) -> bool,
+        delayed: unsafe extern "C" fn(*mut bindings::delayed_work) -> bool,
+    ) -> bool {
+        let was_pending = match T::Timing::HAS_TIMER {
+            // SAFETY: The work is initialised, and `Timing` guarantees its type.
+            true => unsafe { delayed(self.work.get().cast()) },
+            // SAFETY: As above.
+            false => unsafe { prompt(self.work.get().cast()) },
+        };
         if was_pending {
             // SAFETY: We ended the pending state.
             unsafe { self.release() };
         }
         was_pending
-    }
-
-    /// Cancels the job for good, and sleeps until it is not running. Not for the job itself.
-    pub fn stop(&self) {
-        self.stopped.xchg(true, Full);
-        // SAFETY: The work is initialised.
-        if unsafe { bindings::cancel_delayed_work_sync(self.work.get()) } {
-            // SAFETY: We ended the pending state.
-            unsafe { self.release() };
-        }
     }
 
     /// Records the owner, and returns whether the job is that owner's alone.
@@ -345,12 +390,29 @@ impl<T: Worker<ID>, const ID: u64> Job<T, ID> {
         // SAFETY: Running ended the pending state, so the reference is ours.
         let owner = unsafe { Arc::from_raw(job.owner.load(Relaxed).cast::<T>()) };
         let queue = job.queue.clone();
-        if job.stopped.load(Relaxed) {
-            drop(owner);
-        } else {
-            T::run(owner);
-        }
+        T::run(owner);
         queue.end_use();
+    }
+}
+
+impl<T: Worker<ID, Timing = Delayed>, const ID: u64> Job<T, ID> {
+    /// Runs the job after `delay`, unless it is pending already.
+    pub fn schedule_after(&self, owner: &Arc<T>, delay: Delta) {
+        let millis = delay.as_millis_ceil().max(0);
+        if millis != 0 && self.queue.0.closing.load(Relaxed) {
+            return;
+        }
+        let delay = msecs_to_jiffies(millis.try_into().unwrap_or(u32::MAX));
+        // SAFETY: The work is an initialised `delayed_work`, and `enqueue` passes a valid queue.
+        self.enqueue(owner, |queue| unsafe {
+            helpers::queue_delayed_work(queue, self.work.get().cast(), delay)
+        });
+    }
+
+    /// Runs the job after `delay`, in place of any pending run. Of racing calls, either wins.
+    pub fn reschedule(&self, owner: &Arc<T>, delay: Delta) {
+        self.cancel();
+        self.schedule_after(owner, delay);
     }
 }
 
@@ -366,6 +428,8 @@ mod tests {
     }
 
     impl Worker for Probe {
+        type Timing = Delayed;
+
         fn job(&self) -> &Job<Self> {
             &self.job
         }

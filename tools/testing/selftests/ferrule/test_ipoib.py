@@ -75,7 +75,8 @@ def ipoib_pings_in_connected_mode(subnet):
     set_mode("connected", 65520)
     # No datagram holds this much.
     ping(client, server, 60000)
-    equal(cm_counter(client.device, "cm_rx_msgs/rep"), replies + 1, "REPs")
+    # IPoIB connects again whenever it flushes its paths, as a link that comes up may make it do.
+    assert cm_counter(client.device, "cm_rx_msgs/rep") > replies
 
 
 def rdma_cm_connects_rejects_and_disconnects(subnet):

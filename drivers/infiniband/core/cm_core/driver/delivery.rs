@@ -21,7 +21,7 @@ use rdma_support::{
     Counter, //
 };
 
-/// An id whose lifetime this crate manages. The hooks are called with no lock held.
+/// An id whose lifetime this crate manages. Unless a hook says otherwise, no lock is held.
 pub trait Managed: Sized + Send + Sync + 'static {
     /// What the id's lock protects.
     type State: Send + Unpin;
@@ -39,6 +39,12 @@ pub trait Managed: Sized + Send + Sync + 'static {
     /// A connection request is an event of the listener. For it, call [`Turn::announce`] and
     /// return 0.
     fn deliver(turn: &mut Turn<'_, Self>, event: Self::Event) -> c_int;
+
+    /// Makes the event that follows all others, from what was noted for
+    /// [`Locked::post_last`](crate::Locked::post_last). The id is locked.
+    fn take_last(_state: &mut Self::State) -> Option<Self::Event> {
+        None
+    }
 
     /// Ends whatever the id was doing. Called once, when no other task is in its handler.
     ///
@@ -109,7 +115,7 @@ fn current_task() -> TaskId {
 fn begin_turn<T: Managed>(id: &Arc<T>) -> Option<(Consumer<T>, T::Event)> {
     let mut inner = id.lifetime().inner.lock();
     let granted = inner.consumer.is_some() && inner.gate.begin_turn(current_task());
-    granted.then(|| inner.consumer.take().zip(inner.queue.pop()))?
+    granted.then(|| inner.consumer.take().zip(inner.next_event()))?
 }
 
 /// Returns whether the caller has more events to deliver.

@@ -41,6 +41,12 @@ pub(super) struct Inner<T: Managed> {
     pub(super) consumer: Option<Consumer<T>>,
 }
 
+impl<T: Managed> Inner<T> {
+    pub(super) fn next_event(&mut self) -> Option<T::Event> {
+        self.queue.pop().or_else(|| T::take_last(&mut self.state))
+    }
+}
+
 impl<T: Managed> Drop for Inner<T> {
     fn drop(&mut self) {
         T::census().1.inc();
@@ -123,6 +129,11 @@ impl<T: Managed> Locked<'_, T> {
         }
         self.0.queue.push(envelope);
         Ok(())
+    }
+
+    /// As [`Self::post`], for the event that [`Managed::take_last`] makes. It needs no memory.
+    pub fn post_last(&mut self) -> Result<(), Refusal> {
+        self.0.gate.admit()
     }
 
     /// Changes how many events can wait. For a listener that is its backlog.

@@ -221,6 +221,8 @@ impl Clerk {
 }
 
 impl Worker for Clerk {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self> {
         &self.job
     }

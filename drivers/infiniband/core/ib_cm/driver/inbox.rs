@@ -65,6 +65,8 @@ impl Inbox {
 }
 
 impl Worker for Inbox {
+    type Timing = Prompt;
+
     fn job(&self) -> &Job<Self> {
         &self.job
     }

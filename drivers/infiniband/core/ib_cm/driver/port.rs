@@ -151,6 +151,8 @@ impl Port {
 }
 
 impl Worker for Port {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self> {
         &self.expiry
     }

@@ -266,6 +266,8 @@ impl Waiter for Id {
 }
 
 impl Worker for Id {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self> {
         &self.job
     }

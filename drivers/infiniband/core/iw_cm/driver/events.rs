@@ -52,6 +52,29 @@ pub(crate) enum Event {
     Report(Report, Details),
 }
 
+impl Event {
+    /// The end of a connection. Its addresses are filled in when it is delivered.
+    pub(super) fn closed(status: c_int) -> Self {
+        let event = iw_cm::Event {
+            kind: EventKind::Close,
+            status,
+            local: None,
+            remote: None,
+            private_data: &[],
+            ird: 0,
+            ord: 0,
+        };
+        let private_data = KVec::new();
+        Self::Report(
+            Report::Closed,
+            Details {
+                event,
+                private_data,
+            },
+        )
+    }
+}
+
 /// A copy of a provider's event.
 pub(crate) struct Details {
     event: iw_cm::Event<'static>,
@@ -87,11 +110,10 @@ impl Details {
     }
 }
 
-/// Memory for the events of a connection. Providers do not repeat one that we could not queue.
+/// Memory for a connection's outcome. Providers do not repeat an event that we could not queue.
 #[derive(Default)]
 pub(super) struct Spare {
     outcome: Option<Reserved<Event>>,
-    end: Option<Reserved<Event>>,
     private_data: KVec<u8>,
 }
 
@@ -100,7 +122,6 @@ impl Spare {
     pub(super) fn new(private_data: usize) -> Result<Self> {
         Ok(Self {
             outcome: Some(Reserved::new(GFP_KERNEL)?),
-            end: Some(Reserved::new(GFP_KERNEL)?),
             private_data: KVec::with_capacity(private_data, GFP_KERNEL)?,
         })
     }
@@ -113,11 +134,7 @@ impl Spare {
             event.status = ECONNRESET.to_errno();
         }
         let details = Details::new(&event, mem::take(&mut self.private_data)).ok()?;
-        let memory = match report {
-            Report::Closed => self.end.take(),
-            _ => self.outcome.take(),
-        };
-        Some(memory?.fill(Event::Report(report, details)))
+        Some(self.outcome.take()?.fill(Event::Report(report, details)))
     }
 }
 
@@ -164,8 +181,13 @@ impl Manager for Id {
                 room.map_err(refuse_request)?;
                 id.queue_request(upcall, &event)?;
             }
+            // The queue has room for both events, so a refusal means that the id is closed.
+            Ok(Some(Report::Closed)) => {
+                locked.end_status = event.status;
+                _ = locked.post_last();
+                drop(locked);
+            }
             Ok(Some(report)) => {
-                // The queue has room for both events, so a refusal means that the id is closed.
                 if let Some(envelope) = locked.spare.fill(report, event) {
                     _ = locked.post(envelope);
                 }

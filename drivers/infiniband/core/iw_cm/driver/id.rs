@@ -56,6 +56,8 @@ pub(crate) type Provider<'a> = manager::Provider<'a, Id>;
 pub(crate) struct Status {
     pub(super) machine: Machine,
     pub(super) spare: Spare,
+    /// The status of the event that has ended the connection.
+    pub(super) end_status: c_int,
     pub(super) mapping: Option<MappingKey>,
 }
 
@@ -105,6 +107,7 @@ impl Id {
         let status = Status {
             machine,
             spare,
+            end_status: 0,
             mapping,
         };
         let id = pin_init!(Self {
@@ -113,7 +116,6 @@ impl Id {
             delivery <- new_job!(&services.events, "iw_cm_delivery"),
             outcome <- Completion::new(),
             services,
-
         });
         Ok(UniqueArc::pin_init(id, flags)?.into())
     }
@@ -141,6 +143,8 @@ impl Id {
 }
 
 impl Worker for Id {
+    type Timing = Prompt;
+
     fn job(&self) -> &Job<Self> {
         &self.delivery
     }
@@ -170,6 +174,10 @@ impl Managed for Id {
             }
             Event::Report(report, details) => Self::deliver_report(turn, report, details),
         }
+    }
+
+    fn take_last(status: &mut Status) -> Option<Event> {
+        Some(Event::closed(status.end_status))
     }
 
     fn tear_down(self: &Arc<Self>, _verdict: c_int) {

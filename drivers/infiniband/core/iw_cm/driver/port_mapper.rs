@@ -323,6 +323,8 @@ impl Session {
 }
 
 impl Worker for PortMapper {
+    type Timing = Prompt;
+
     fn job(&self) -> &Job<Self> {
         &self.replay
     }

@@ -150,6 +150,8 @@ impl Subnet for Peer {
 }
 
 impl Worker for Peer {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self> {
         &self.job
     }

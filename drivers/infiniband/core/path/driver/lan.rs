@@ -139,6 +139,8 @@ fn probe(device: &NetDevice, target: Station) -> Option<()> {
 }
 
 impl Worker for Lan {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self> {
         &self.ticks
     }

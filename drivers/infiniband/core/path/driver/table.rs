@@ -172,6 +172,8 @@ impl Table {
 }
 
 impl Worker<PROMPT> for Table {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self, PROMPT> {
         &self.prompt
     }
@@ -182,6 +184,8 @@ impl Worker<PROMPT> for Table {
 }
 
 impl Worker<PERIODIC> for Table {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self, PERIODIC> {
         &self.periodic
     }

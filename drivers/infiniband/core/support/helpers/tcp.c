@@ -88,6 +88,7 @@ SOCK_GETTER(bool, got_fin, sock_flag(sk, SOCK_DONE))
 SOCK_GETTER(bool, stream_memory_free, sk_stream_memory_free(sk))
 SOCK_GETTER(bool, stream_is_writeable, sk_stream_is_writeable(sk))
 SOCK_GETTER(struct sk_buff *, write_queue_tail, tcp_write_queue_tail(sk))
+SOCK_GETTER(u16, local_port, READ_ONCE(sk->sk_num))
 SOCK_GETTER(u32, orphan_retries, READ_ONCE(sock_net(sk)->ipv4.sysctl_tcp_orphan_retries))
 SOCK_GETTER(u32, rto_by_rtt, __tcp_set_rto(tcp_sk(sk)))
 
@@ -114,6 +115,21 @@ SOCK_ACTION(sk_clear_nospace, clear_bit(SOCK_NOSPACE, &sk->sk_socket->flags))
 void rust_helper_sk_set_reuse(struct sock *sk, bool reuse)
 {
 	sk->sk_reuse = reuse ? SK_CAN_REUSE : SK_NO_REUSE;
+}
+
+/* Not as a transparent socket, which a firewall's rules can tell from others. */
+int rust_helper_sk_bind_freely(struct sock *sk, struct sockaddr_unsized *address, int size)
+{
+	sock_set_reuseaddr(sk);
+	inet_set_bit(FREEBIND, sk);
+	return kernel_bind(sk->sk_socket, address, size);
+}
+
+void rust_helper_sk_unbind(struct sock *sk)
+{
+	lock_sock(sk);
+	sk->sk_prot->put_port(sk);
+	release_sock(sk);
 }
 
 /* The step of listen() that claims the port, without the one that attracts SYNs. */

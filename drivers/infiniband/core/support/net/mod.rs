@@ -58,7 +58,10 @@ pub use neighbour::{
     Neighbour,
     NeighbourState, //
 };
-pub use owner::Owner;
+pub use owner::{
+    Owner,
+    OwnersPort, //
+};
 pub use route::{
     Dst,
     Flow,

@@ -3,7 +3,7 @@
 //! Whom a packet belongs to, as a firewall sees it.
 //!
 //! Rules on a user, a cgroup or a security label all look at the packet's socket. An owner is a
-//! TCP socket that is never bound or connected, and serves only to be looked at.
+//! TCP socket that is never connected, and is there to be looked at. It can also hold a port.
 
 use super::{
     sock::SockRef,
@@ -11,6 +11,7 @@ use super::{
         tcp_kind,
         KernelSocket, //
     },
+    to_sockaddr,
     unshare::adopt_file,
     NetRef, //
 };
@@ -19,9 +20,12 @@ use crate::{
     prelude::*,
     User, //
 };
-use core::ptr::{
-    self,
-    NonNull, //
+use core::{
+    net::SocketAddr,
+    ptr::{
+        self,
+        NonNull, //
+    }, //
 };
 use kernel::{
     error::to_result,
@@ -85,6 +89,19 @@ impl Owner {
         self.sk.0.as_ptr()
     }
 
+    /// Binds the socket of an owner that has a user, with `SO_REUSEADDR`. It sleeps.
+    ///
+    /// The namespace need not have the address. It fails with `EINVAL` if the owner has a port.
+    pub fn bind(&self, address: SocketAddr) -> Result<OwnersPort> {
+        self.file.as_ref().ok_or(EINVAL)?;
+        let (sk, mut address) = (self.sk(), to_sockaddr(address));
+        let size = size_of_val(&address) as c_int;
+        // SAFETY: The file keeps the TCP socket from being released, and the address has that size.
+        to_result(unsafe { bindings::sk_bind_freely(sk, (&raw mut address).cast(), size) })?;
+        // INVARIANT: The socket had no port before, or the call would have failed.
+        Ok(OwnersPort(self.clone()))
+    }
+
     /// Returns whether rules on a user can match it.
     pub fn has_user(&self) -> bool {
         self.file.is_some()
@@ -117,5 +134,29 @@ impl Owner {
     pub fn bound_device(&self) -> i32 {
         // SAFETY: Our reference keeps the socket valid.
         unsafe { read_once!((*self.sk()).__sk_common.skc_bound_dev_if) }
+    }
+}
+
+/// The port to which an [`Owner`] is bound. Dropping it sleeps, and gives the port back at once,
+/// although packets may keep the socket for longer.
+///
+/// # Invariants
+///
+/// The owner has a file, and its socket has a port that only this value's drop gives back.
+pub struct OwnersPort(Owner);
+
+impl OwnersPort {
+    /// Returns the port's number.
+    pub fn number(&self) -> u16 {
+        // SAFETY: The owner keeps the socket valid.
+        unsafe { bindings::sk_local_port(self.0.sk()) }
+    }
+}
+
+impl Drop for OwnersPort {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant the socket is not released, and has a port. It is closed, so it
+        // is in no other table.
+        unsafe { bindings::sk_unbind(self.0.sk()) };
     }
 }

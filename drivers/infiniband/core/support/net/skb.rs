@@ -110,16 +110,21 @@ impl SkBuff {
     }
 
     /// Copies out `N` bytes, if all of them exist.
-    #[inline]
+    #[inline(always)]
     pub fn read<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
         // SAFETY: We hold a reference to the buffer, so nobody else changes it.
         let (data, paged) = unsafe { ((*self.as_raw()).data, (*self.as_raw()).data_len as usize) };
-        if offset.checked_add(N)? <= self.size().checked_sub(paged)? {
-            // SAFETY: The test above has found these bytes in the linear part.
-            return Some(unsafe { data.wrapping_add(offset).cast::<[u8; N]>().read() });
-        }
-        let mut bytes = [0; N];
-        self.copy_out(offset, &mut bytes).ok().map(|()| bytes)
+        let mut copy;
+        // With one read from either place, the compiler takes words and not single bytes.
+        let from = if offset.checked_add(N)? <= self.size().checked_sub(paged)? {
+            data.wrapping_add(offset).cast_const()
+        } else {
+            copy = [0; N];
+            self.copy_out(offset, &mut copy).ok()?;
+            copy.as_ptr()
+        };
+        // SAFETY: The test above has found these bytes in the linear part, or they are `copy`.
+        Some(unsafe { from.cast::<[u8; N]>().read() })
     }
 
     fn copy_out(&self, offset: usize, out: &mut [u8]) -> Result {

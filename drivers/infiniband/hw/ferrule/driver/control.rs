@@ -265,8 +265,7 @@ impl Effects for Step<'_> {
             cause,
             culprit: None,
         };
-        self.endpoint
-            .enqueue(|outbox| outbox.terminate = Some(terminate));
+        self.endpoint.enqueue_terminate(Some(terminate));
         self.kick = true;
     }
 

@@ -136,6 +136,8 @@ impl Cq {
 }
 
 impl Worker for Cq {
+    type Timing = Prompt;
+
     fn job(&self) -> &Job<Self> {
         &self.job
     }
@@ -179,14 +181,14 @@ impl CompletionQueue<Rnic> for CqOwner {
         *init.entries = ring.slots.depth();
         let queue = &device.tables.queue;
         let cq = pin_init!(Cq {
-        owner: ring.owner(),
-                    handle: init.handle,
-                    handler_only_wakes: init.handler_only_wakes,
-                    device: device.clone(),
-                    state <- new_spinlock_irq!(Resizable::new(ring)),
-        waiter <- Waiter::new(),
-                    job <- new_job!(queue),
-                });
+            owner: ring.owner(),
+            handle: init.handle,
+            handler_only_wakes: init.handler_only_wakes,
+            device: device.clone(),
+            state <- new_spinlock_irq!(Resizable::new(ring)),
+            waiter <- Waiter::new(),
+            job <- new_job!(queue),
+        });
         Ok(Self {
             cq: Arc::pin_init(cq, GFP_KERNEL)?,
             _charge: charge,

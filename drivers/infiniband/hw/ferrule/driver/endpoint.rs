@@ -43,7 +43,7 @@ enum Inbox {
 #[derive(Default)]
 pub(super) struct Outbox {
     pub(super) frame: Option<KVec<u8>>,
-    pub(super) terminate: Option<Terminate>,
+    terminate: Option<KBox<Terminate>>,
     pub(super) fin: bool,
 }
 
@@ -92,19 +92,19 @@ impl Endpoint {
         let reader = KBox::new(FrameReader::new(expected), GFP_KERNEL)?;
         let queue = &device.tables.queue;
         let endpoint = pin_init!(Self {
-                    device: device.clone(),
-                    tid: SetOnce::new(),
-                    qp: SetOnce::new(),
-                    control <- new_mutex!(control),
-                    inbox <- new_spinlock_bh!(Inbox::Reading(reader)),
-                    stalled: AtomicFlag::new(false),
-                    outbox <- new_spinlock_bh!(Outbox::default()),
-                    outbox_in_use: AtomicFlag::new(false),
-                    stream_ended: AtomicFlag::new(false),
-                    job <- new_job!(queue),
-                    timer <- new_job!(queue),
-        retry <- new_job!(queue),
-                });
+            device: device.clone(),
+            tid: SetOnce::new(),
+            qp: SetOnce::new(),
+            control <- new_mutex!(control),
+            inbox <- new_spinlock_bh!(Inbox::Reading(reader)),
+            stalled: AtomicFlag::new(false),
+            outbox <- new_spinlock_bh!(Outbox::default()),
+            outbox_in_use: AtomicFlag::new(false),
+            stream_ended: AtomicFlag::new(false),
+            job <- new_job!(queue),
+            timer <- new_job!(queue),
+            retry <- new_job!(queue),
+        });
         Arc::pin_init(endpoint, GFP_KERNEL)
     }
 
@@ -136,6 +136,12 @@ impl Endpoint {
         self.outbox_in_use.store(true, Relaxed);
     }
 
+    /// Queues a Terminate, unless there is no memory. The peer then sees only the close.
+    pub(super) fn enqueue_terminate(&self, terminate: Option<Terminate>) {
+        let terminate = terminate.and_then(|it| KBox::new(it, GFP_ATOMIC | __GFP_NOWARN).ok());
+        self.enqueue(|outbox| outbox.terminate = terminate);
+    }
+
     #[cold]
     fn empty_outbox(&self, tid: &Tid, tx: &mut TxData<'_>) -> Result<(), Full> {
         let mut outbox = self.outbox.lock();
@@ -165,7 +171,7 @@ impl Endpoint {
 
     #[cold]
     fn end_stream(self: &Arc<Self>, Ended(terminate): Ended) {
-        self.enqueue(|outbox| outbox.terminate = terminate);
+        self.enqueue_terminate(terminate);
         self.stream_ended.store(true, Relaxed);
         self.job.schedule(self);
     }
@@ -217,6 +223,8 @@ impl Endpoint {
 }
 
 impl Worker<INPUTS> for Endpoint {
+    type Timing = Prompt;
+
     fn job(&self) -> &Job<Self, INPUTS> {
         &self.job
     }
@@ -227,6 +235,8 @@ impl Worker<INPUTS> for Endpoint {
 }
 
 impl Worker<TIMER> for Endpoint {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self, TIMER> {
         &self.timer
     }
@@ -237,6 +247,8 @@ impl Worker<TIMER> for Endpoint {
 }
 
 impl Worker<RETRY> for Endpoint {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self, RETRY> {
         &self.retry
     }

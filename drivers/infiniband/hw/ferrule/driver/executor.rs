@@ -29,8 +29,10 @@ use crate::protocol::{
     },
     work::{
         Buffers,
+        BuffersFor,
         Completion,
         Opcode,
+        RawSge,
         Receive,
         SendRequest,
         Status, //
@@ -65,7 +67,7 @@ struct Session {
 
 pub(super) struct Executor {
     pub(super) state: QpState,
-    session: Option<KBox<Session>>,
+    session: Option<Session>,
     /// The position of the next request in the send ring.
     next_send: u32,
     /// The pair is being reset or destroyed, which yields no completions and no events.
@@ -159,13 +161,13 @@ pub(super) struct Received {
 impl Qp {
     /// Gives the pair a stream on `tid`.
     pub(super) fn start(&self, tid: u32, terms: &Agreement) -> Result {
+        let sends = rings::send_room(self.sends.slots.slot_words()) / size_of::<RawSge>();
         let session = Session {
             tid,
             terms: *terms,
-            stream: Stream::new(terms, crc32c).ok_or(ENOMEM)?,
+            stream: Stream::new(terms, sends, self.receives.elements(), crc32c).ok_or(ENOMEM)?,
             hold: None,
         };
-        let session = KBox::new(session, GFP_KERNEL)?;
         let mut executor = self.executor.lock();
         if executor.state == QpState::Error {
             return Err(EINVAL);
@@ -192,7 +194,7 @@ impl Qp {
     ) -> Option<T> {
         let mut guard = self.executor.lock();
         let executor = &mut *guard;
-        let session = &mut **executor.session.as_mut().filter(|it| it.tid == tid)?;
+        let session = executor.session.as_mut().filter(|it| it.tid == tid)?;
         let mut host = Host {
             qp: self,
             next_send: &mut executor.next_send,
@@ -339,9 +341,10 @@ impl Qp {
             next_send: &mut executor.next_send,
             silent: executor.silent,
         };
-        if let Some(mut session) = executor.session.take() {
+        if let Some(session) = &mut executor.session {
             session.stream.flush(&mut host);
         }
+        executor.session = None;
         if self.flush_rings(&mut host) {
             self.job.schedule(self);
         }
@@ -354,7 +357,7 @@ impl Qp {
             Owner::Kernel => self.sends.slots.depth().max(self.receives.depth()),
             Owner::Process => FLUSH_BUDGET,
         };
-        let mut buffers = Buffers::default();
+        let mut buffers = <BuffersFor>::default();
         for _ in 0..=budget {
             let send = host
                 .next_send(&mut buffers)

@@ -106,6 +106,8 @@ impl Qp {
 }
 
 impl Worker for Qp {
+    type Timing = Prompt;
+
     fn job(&self) -> &Job<Self> {
         &self.job
     }
@@ -191,19 +193,19 @@ impl QueuePair<Rnic> for QpOwner {
             }
         };
         let qp = pin_init!(Qp {
-                    device: device.clone(),
-        accessor: Accessor { domain, pair: device.tables.serial() },
-        signals_all: init.signal_all,
-                    handle: init.handle,
-                    sends,
-                    receives,
-                    send_cq: send_cq.clone(),
-                    receive_cq: receive_cq.clone(),
-                    number: Atomic::new(0),
-                    doorbell <- new_spinlock_irq!(Doorbell::default()),
-                    executor <- new_spinlock_bh!(Executor::new()),
-                    job <- new_job!(&device.tables.queue),
-                });
+            device: device.clone(),
+            accessor: Accessor { domain, pair: device.tables.serial() },
+            signals_all: init.signal_all,
+            handle: init.handle,
+            sends,
+            receives,
+            send_cq: send_cq.clone(),
+            receive_cq: receive_cq.clone(),
+            number: Atomic::new(0),
+            doorbell <- new_spinlock_irq!(Doorbell::default()),
+            executor <- new_spinlock_bh!(Executor::new()),
+            job <- new_job!(&device.tables.queue),
+        });
         let (qp, last) = (Arc::pin_init(qp, GFP_KERNEL)?, &init.pd.last_qp_number);
         let number = insert_anywhere(&device.tables.queue_pairs, &qp, Some(last.load(Relaxed)))?;
         last.store(number, Relaxed);

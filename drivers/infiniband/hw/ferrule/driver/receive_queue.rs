@@ -49,13 +49,18 @@ pub(super) struct ReceiveQueue {
     /// The domain of the buffers.
     pub(super) domain: Domain,
     /// Only a shared queue has one.
-    handle: Option<Arc<SrqHandle>>,
+    limit_event: Option<Arc<LimitEvent>>,
     /// With the limit of a shared queue.
     #[pin]
     state: SpinLockIrq<Resizable<u32>>,
     #[pin]
     pub(super) waiter: Waiter,
-    /// Raises the limit event.
+}
+
+/// Tells a shared queue's consumer that it has fallen below its limit.
+#[pin_data]
+struct LimitEvent {
+    handle: Arc<SrqHandle>,
     #[pin]
     job: Job<Self>,
 }
@@ -67,27 +72,36 @@ impl ReceiveQueue {
         ring: Ring,
         handle: Option<Arc<SrqHandle>>,
     ) -> Result<Arc<Self>> {
+        let event =
+            |handle| pin_init!(LimitEvent { handle, job <- new_job!(&device.tables.queue) });
+        let limit_event = handle
+            .map(|handle| Arc::pin_init(event(handle), GFP_KERNEL))
+            .transpose()?;
         let queue = pin_init!(Self {
-        owner: ring.owner(),
-                    domain,
-                    handle,
-                    state <- new_spinlock_irq!(Resizable::new(ring)),
-        waiter <- Waiter::new(),
-                    job <- new_job!(&device.tables.queue),
-                });
+            owner: ring.owner(),
+            domain,
+            limit_event,
+            state <- new_spinlock_irq!(Resizable::new(ring)),
+            waiter <- Waiter::new(),
+        });
         Arc::pin_init(queue, GFP_KERNEL)
     }
 
     pub(super) fn is_shared(&self) -> bool {
-        self.handle.is_some()
+        self.limit_event.is_some()
     }
 
     pub(super) fn depth(&self) -> u32 {
         self.state.lock().ring.slots.depth()
     }
 
+    /// The elements that fit a slot. A resize does not change that.
+    pub(super) fn elements(&self) -> usize {
+        rings::receive_elements(self.state.lock().ring.slots.slot_words())
+    }
+
     #[inline]
-    pub(super) fn take(self: &Arc<Self>, buffers: &mut Buffers) -> Option<Receive> {
+    pub(super) fn take(&self, buffers: &mut Buffers) -> Option<Receive> {
         let Resizable {
             ring,
             get,
@@ -99,7 +113,7 @@ impl ReceiveQueue {
             .take(get, |slot| rings::decode_receive(slot, buffers))?;
         if *limit > 0 && ring.slots.waiting(*get) < *limit {
             *limit = 0;
-            self.job.schedule(self);
+            self.limit_event.as_ref().inspect(|it| it.job.schedule(it));
         }
         Some(receive)
     }
@@ -122,15 +136,15 @@ impl ReceiveQueue {
     }
 }
 
-impl Worker for ReceiveQueue {
+impl Worker for LimitEvent {
+    type Timing = Prompt;
+
     fn job(&self) -> &Job<Self> {
         &self.job
     }
 
     fn run(this: Arc<Self>) {
-        if let Some(handle) = &this.handle {
-            handle.limit_reached();
-        }
+        this.handle.limit_reached();
     }
 }
 

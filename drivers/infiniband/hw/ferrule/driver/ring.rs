@@ -81,6 +81,10 @@ impl Slots {
         self.depth
     }
 
+    pub(super) fn slot_words(&self) -> usize {
+        self.slot_words as usize
+    }
+
     #[inline]
     pub(super) fn slot(&self, position: u32) -> Slot<'_> {
         let len = self.slot_words as usize;

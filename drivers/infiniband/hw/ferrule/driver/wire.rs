@@ -20,7 +20,15 @@ use crate::protocol::{
         Storage,
         Unsent,
         Wire, //
+    },
+    work::{
+        Buffers,
+        BuffersFor, //
     }, //
+};
+use core::ops::{
+    Deref,
+    DerefMut, //
 };
 use ferrule::TxData;
 use kernel::prelude::*;
@@ -103,14 +111,53 @@ impl<M: Memory<Pages = PageList>> Wire<M> for TxData<'_> {
     }
 }
 
-/// Allocating the slots sleeps.
+/// The smallest send slot holds this many, and most queue pairs ask for no more.
+const FEW_ELEMENTS: usize = 3;
+
+/// Keeps a queue pair small, unless its requests can be long.
+pub(super) enum SizedBuffers {
+    Few(BuffersFor<FEW_ELEMENTS>),
+    Many(KBox<BuffersFor>),
+}
+
+impl Deref for SizedBuffers {
+    type Target = Buffers;
+
+    #[inline]
+    fn deref(&self) -> &Buffers {
+        match self {
+            Self::Few(buffers) => buffers,
+            Self::Many(buffers) => &**buffers,
+        }
+    }
+}
+
+impl DerefMut for SizedBuffers {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Buffers {
+        match self {
+            Self::Few(buffers) => buffers,
+            Self::Many(buffers) => &mut **buffers,
+        }
+    }
+}
+
+/// Allocating the slots and the buffers sleeps.
 pub(super) struct Heap;
 
 impl Storage for Heap {
     type Slots<T> = KVec<T>;
+    type Buffers = SizedBuffers;
     type Spool = Chunks;
 
     fn slots<T: Clone + Default>(count: usize) -> Option<KVec<T>> {
         KVec::from_elem(T::default(), count, GFP_KERNEL).ok()
+    }
+
+    fn buffers(elements: usize) -> Option<SizedBuffers> {
+        Some(match elements {
+            ..=FEW_ELEMENTS => SizedBuffers::Few(Default::default()),
+            _ => SizedBuffers::Many(KBox::new(Default::default(), GFP_KERNEL).ok()?),
+        })
     }
 }

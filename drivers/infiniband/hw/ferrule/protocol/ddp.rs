@@ -436,20 +436,20 @@ pub(crate) trait Sink {
     fn put(&mut self, bytes: &[u8]) -> Result<(), Full>;
 }
 
-/// A header, or the start of one, as it is on the wire.
+/// Up to `N` bytes, as they are on the wire.
 #[derive(Clone, Copy)]
-pub(crate) struct RawHeader {
-    bytes: [u8; ATOMIC_REQUEST_LEN],
+pub(crate) struct Raw<const N: usize> {
+    bytes: [u8; N],
     len: u8,
 }
 
-impl RawHeader {
+impl<const N: usize> Raw<N> {
     pub(crate) const EMPTY: Self = Self {
-        bytes: [0; ATOMIC_REQUEST_LEN],
+        bytes: [0; N],
         len: 0,
     };
 
-    /// Appends `bytes`, unless no header is that long.
+    /// Appends `bytes`, unless they do not fit.
     #[inline(always)]
     pub(crate) fn push(&mut self, bytes: &[u8]) {
         let len = usize::from(self.len);
@@ -467,7 +467,12 @@ impl RawHeader {
     pub(crate) fn bytes(&self) -> &[u8] {
         self.bytes.get(..self.len.into()).unwrap_or_default()
     }
+}
 
+/// A header, or the start of one.
+pub(crate) type RawHeader = Raw<ATOMIC_REQUEST_LEN>;
+
+impl RawHeader {
     pub(crate) fn is_read_request(&self) -> bool {
         usize::from(self.len) == READ_REQUEST_LEN
     }

@@ -9,6 +9,7 @@
 use super::{
     ddp::{
         self,
+        Raw,
         RawHeader, //
     },
     fpdu::{
@@ -89,11 +90,12 @@ pub(crate) struct Deframer<S> {
     check: Check,
     stage: Stage,
     header: RawHeader,
-    trailer: RawHeader,
+    /// The padding and the CRC.
+    trailer: Raw<{ 3 + CRC_LEN }>,
 }
 
 /// Moves bytes from the front of `input` to `buffer` until that holds `len`, and says if it does.
-fn collect(buffer: &mut RawHeader, len: usize, input: &mut &[u8]) -> bool {
+fn collect<const N: usize>(buffer: &mut Raw<N>, len: usize, input: &mut &[u8]) -> bool {
     buffer.push(split_off(input, len.saturating_sub(buffer.bytes().len())));
     buffer.bytes().len() >= len
 }
@@ -127,7 +129,7 @@ impl<S: Spool> Deframer<S> {
             check: Check::Passed,
             stage: Stage::Header,
             header: RawHeader::EMPTY,
-            trailer: RawHeader::EMPTY,
+            trailer: Raw::EMPTY,
         }
     }
 

@@ -63,6 +63,11 @@ pub(crate) fn send_room(words: usize) -> usize {
     8 * words.saturating_sub(SEND_DMA + DMA_WORDS)
 }
 
+/// The elements that fit a receive slot of `words`.
+pub(crate) fn receive_elements(words: usize) -> usize {
+    words.saturating_sub(RECEIVE_DMA + DMA_WORDS) / 2
+}
+
 const FENCED: u32 = 1 << 0;
 const SIGNALLED: u32 = 1 << 1;
 const SOLICITED: u32 = 1 << 2;

@@ -10,10 +10,7 @@ use super::{
         Place, //
     },
     grant::Extent,
-    limits::{
-        MAX_INLINE,
-        MAX_SGE, //
-    },
+    limits::MAX_SGE,
     window::Binding, //
 };
 
@@ -46,18 +43,21 @@ impl Sge {
     }
 }
 
-type RawSge = [[u8; 8]; 2];
+pub(crate) type RawSge = [[u8; 8]; 2];
 
 /// A request's local bytes, shorter than 4 GiB: a list of elements, or the bytes themselves.
 ///
-/// It is too large to move about, so each queue has one, which is filled in place.
+/// Each queue has one, as large as its slots need, which is filled in place.
 #[derive(Default)]
-pub(crate) struct Buffers {
-    raw: [RawSge; MAX_SGE],
+pub(crate) struct Buffers<R: ?Sized = [RawSge]> {
     /// The elements in use. There are none if the bytes are inline.
-    count: usize,
+    count: u32,
     len: u32,
+    raw: R,
 }
+
+/// Buffers for up to `N` elements, or as many inline bytes as those would take.
+pub(crate) type BuffersFor<const N: usize = MAX_SGE> = Buffers<[RawSge; N]>;
 
 impl Buffers {
     /// Takes a list of `count` elements, unless they are too many or too long.
@@ -72,14 +72,14 @@ impl Buffers {
             ];
             len = len.checked_add(Sge::decode(raw).len)?;
         }
-        (self.count, self.len) = (count, len);
+        (self.count, self.len) = (count.try_into().ok()?, len);
         Some(())
     }
 
     /// Takes `len` bytes, unless they are too many.
     #[inline]
     pub(crate) fn load_inline(&mut self, len: u32, word: impl Fn(usize) -> u64) -> Option<()> {
-        (len as usize <= MAX_INLINE).then(|| {
+        (len as usize <= size_of_val(&self.raw)).then(|| {
             let words = self
                 .raw
                 .as_flattened_mut()
@@ -109,7 +109,7 @@ impl Buffers {
     pub(crate) fn only(&self) -> Option<Sge> {
         match (self.count, self.len) {
             (0, 0) => Some(Sge::NOWHERE),
-            (1, _) => Some(Sge::decode(&self.raw[0])),
+            (1, _) => self.raw.first().map(Sge::decode),
             _ => None,
         }
     }
@@ -121,7 +121,11 @@ impl Buffers {
         mut skip: usize,
         mut len: usize,
     ) -> impl Iterator<Item = (Place, usize)> + '_ {
-        let elements = self.raw.get(..self.count).unwrap_or_default().iter();
+        let elements = self
+            .raw
+            .get(..self.count as usize)
+            .unwrap_or_default()
+            .iter();
         elements.map(Sge::decode).filter_map(move |sge| {
             let skipped = skip.min(sge.len as usize);
             let taken = len.min(sge.len as usize - skipped);

@@ -48,6 +48,7 @@ pub(super) struct Inlet {
 /// Returns what tells equal tuples apart: the link of a link-local one, or else the VRF or zero.
 ///
 /// `device` is the one that has the local address.
+#[inline(always)]
 pub(super) fn scope_of(tuple: &Tuple, device: &NetDevice, rcu: &rcu::Guard) -> i32 {
     match tuple.is_link_local() {
         true => device.ifindex(),
@@ -58,7 +59,7 @@ pub(super) fn scope_of(tuple: &Tuple, device: &NetDevice, rcu: &rcu::Guard) -> i
 /// A tuple with its scope.
 pub(super) type ScopedKey = [u32; 10];
 
-#[inline]
+#[inline(always)]
 pub(super) fn scoped_key(tuple: &Tuple, scope: i32) -> ScopedKey {
     let [ports, a, b, c, d, e, f, g, h]: TupleKey = tuple.key();
     [ports, a, b, c, d, e, f, g, h, scope as u32]
@@ -102,7 +103,7 @@ pub(super) struct Claims {
     bits: KVec<Atomic<u32>>,
     /// How many users each of those numbers has. The bits are written under this lock.
     #[pin]
-    users: Mutex<RBTree<u16, usize>>,
+    users: Mutex<RBTree<u16, u32>>,
 }
 
 impl Claims {

@@ -14,7 +14,10 @@ use super::{
         Offload, //
     },
     stats::Stats,
-    transit::Transit, //
+    transit::{
+        Steering,
+        Transit, //
+    }, //
 };
 use crate::protocol::{
     cpl::Opcode,
@@ -25,7 +28,6 @@ use kernel::sync::atomic::Full;
 use rdma_support::{
     net::{
         tcp::Stream,
-        Flow,
         Owner,
         Socket, //
     },
@@ -85,7 +87,6 @@ pub(super) struct Requests {
 #[pin_data]
 pub(super) struct Connection {
     pub(super) id: u32,
-    pub(super) tuple: Tuple,
     /// See [`scope_of`](super::claims::scope_of).
     pub(super) scope: i32,
     pub(super) inlet: Arc<Inlet>,
@@ -96,15 +97,15 @@ pub(super) struct Connection {
     /// Why the adapter has given up on it, as a negative error number, or zero.
     failure: Atomic<i32>,
     /// How long the client's close waits for the peer's FIN, once ours is acknowledged.
-    pub(super) fin_wait_ms: Atomic<u64>,
+    pub(super) fin_wait_ms: Atomic<u32>,
     /// The peer has sent its FIN.
     pub(super) peer_closed: AtomicFlag,
     /// A connect that waits for this connection's tuple.
     #[pin]
-    successor: Mutex<Option<Arc<Connection>>>,
+    successor: SpinLockBh<Option<Arc<Connection>>>,
     /// Empty while it is set up, while the control job has it, and after the end.
     #[pin]
-    pub(super) machinery: Mutex<Option<Machinery>>,
+    pub(super) machinery: SpinLockBh<Option<Machinery>>,
     #[pin]
     pub(super) control_job: Job<Self, CONTROL>,
     #[pin]
@@ -119,28 +120,32 @@ impl Connection {
         id: u32,
         tuple: Tuple,
         scope: i32,
-        flow: Flow,
+        tos: u8,
         owner: Owner,
         socket: &Socket,
     ) -> Result<Arc<Self>> {
+        let steering = Steering::new(scope, &owner, tos);
         let connection = try_pin_init!(Self {
             id,
-            tuple,
             scope,
             inlet: offload.inlet.clone(),
-            transit <- Transit::new(flow, owner),
+            transit <- Transit::new(tuple, steering, owner),
             stream: Stream::new(socket, DataPath::default())?,
             requests: Requests::default(),
             failure: Atomic::new(0),
             fin_wait_ms: Atomic::new(0),
             peer_closed: AtomicFlag::new(false),
-            successor <- new_mutex!(None),
-            machinery <- new_mutex!(None),
+            successor <- new_spinlock_bh!(None),
+            machinery <- new_spinlock_bh!(None),
             control_job <- new_job!(&offload.control_queue),
             data_job <- new_job!(&offload.data_queue),
             close_timer <- new_job!(&offload.control_queue),
         });
         Arc::pin_init(connection, GFP_KERNEL)
+    }
+
+    pub(super) fn tuple(&self) -> &Tuple {
+        &self.transit.tuple
     }
 
     #[inline]
@@ -218,6 +223,8 @@ impl Connection {
 }
 
 impl Worker<CLOSE_TIMER> for Connection {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self, CLOSE_TIMER> {
         &self.close_timer
     }
@@ -241,12 +248,12 @@ impl Tid {
 
     /// Returns the local address. An IPv4 one is never mapped into IPv6.
     pub fn local(&self) -> SocketAddr {
-        scoped(self.0.tuple.local, self.0.scope)
+        scoped(self.0.tuple().local, self.0.scope)
     }
 
     /// Returns the peer's address.
     pub fn peer(&self) -> SocketAddr {
-        scoped(self.0.tuple.peer, self.0.scope)
+        scoped(self.0.tuple().peer, self.0.scope)
     }
 
     /// Returns TCP's smoothed round-trip time, unless the socket is busy or gone.
@@ -261,7 +268,7 @@ impl Tid {
     /// them all, it has `fin_wait` to close its side.
     pub fn close_con(&self, fin_wait: Delta) {
         let connection = &self.0;
-        let fin_wait_ms = fin_wait.as_millis().try_into().unwrap_or(0);
+        let fin_wait_ms = fin_wait.as_millis().max(0).try_into().unwrap_or(u32::MAX);
         connection.fin_wait_ms.store(fin_wait_ms, Relaxed);
         if connection.requests.close.raise() {
             connection.stats().cpl(Opcode::CloseConReq, connection.id);

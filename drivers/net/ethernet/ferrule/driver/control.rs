@@ -184,7 +184,10 @@ impl Machinery {
             _ => Progress::Acknowledged(tcp.acknowledged()),
         };
         let (retries, fin_wait_ms) = (tcp.orphan_retries(), connection.fin_wait_ms.load(Relaxed));
-        match self.linger.judge(now_ms(), progress, retries, fin_wait_ms) {
+        match self
+            .linger
+            .judge(now_ms(), progress, retries, fin_wait_ms.into())
+        {
             Verdict::Wait(ms) => {
                 // CAST: it is at most `LINGER_POLL_MS`.
                 let delay = Delta::from_millis(ms as i64);
@@ -220,7 +223,7 @@ impl Machinery {
             }
             if let Some(peer_mss) = self.peer_mss {
                 // Records are whole words, and could not fill a segment of any other size.
-                tcp.set_mss_limit(peer_mss.min(connection.tuple.mss(mtu)) & !3);
+                tcp.set_mss_limit(peer_mss.min(connection.tuple().mss(mtu)) & !3);
             }
             if connection.requests.retransmit.take() || shrank {
                 tcp.resume();
@@ -261,6 +264,8 @@ fn deliver(tid: &Tid, endpoint: &dyn Endpoint, cpl: Control) {
 }
 
 impl Worker<CONTROL> for Connection {
+    type Timing = Prompt;
+
     fn job(&self) -> &Job<Self, CONTROL> {
         &self.control_job
     }

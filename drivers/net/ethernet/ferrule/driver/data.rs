@@ -261,6 +261,8 @@ impl Events for Connection {
 }
 
 impl Worker<DATA> for Connection {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self, DATA> {
         &self.data_job
     }

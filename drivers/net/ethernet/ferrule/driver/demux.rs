@@ -54,7 +54,7 @@ impl headers::Packet for Packet<'_> {
         SkBuff::size(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
         SkBuff::read(self, offset)
     }
@@ -90,6 +90,7 @@ pub(super) struct Demux {
 }
 
 /// Returns the device that a packet came by, or for link-local addresses that of their link.
+#[inline(always)]
 fn link<'a>(skb: &Packet<'a>, is_link_local: bool, rcu: &'a rcu::Guard) -> Option<&'a NetDevice> {
     match is_link_local {
         true => skb.device().net(rcu).device(skb.ipv6_link(), rcu),
@@ -115,7 +116,7 @@ fn device_with<'a>(
 }
 
 impl Demux {
-    #[inline]
+    #[inline(always)]
     fn target<'a>(
         &'a self,
         skb: &Packet<'a>,
@@ -135,6 +136,20 @@ impl Demux {
             Some(TupleClaim::TimeWait(inlet, _)) => Some(&**inlet),
             _ => None,
         };
+        self.other_target(link, *segment, scope, time_wait, rcu)
+    }
+
+    /// Finds what a segment is for if that is not a live connection.
+    #[inline(never)]
+    fn other_target<'a>(
+        &'a self,
+        link: &'a NetDevice,
+        segment: Segment,
+        scope: i32,
+        time_wait: Option<&'a Inlet>,
+        rcu: &'a rcu::Guard,
+    ) -> Option<Target<'a>> {
+        let (claims, tuple) = (&self.claims, &segment.tuple);
         let host = holds(link, tuple, rcu);
         let listener = || {
             let device = device_with(link, tuple.local.ip(), rcu)
@@ -153,7 +168,7 @@ impl Demux {
         listener().or(time_wait.map(Target::TimeWait))
     }
 
-    #[inline]
+    #[inline(always)]
     fn find<'a>(
         &'a self,
         skb: &Packet<'a>,
@@ -177,7 +192,7 @@ impl Demux {
     }
 
     /// Takes a packet that every hook has accepted.
-    #[inline]
+    #[inline(always)]
     fn take<'a>(&'a self, mut skb: Packet<'a>, find: Find<'a>, rcu: &'a rcu::Guard) {
         let (segment, target) = match find {
             Find::Segment(segment, target) => (segment, target),
@@ -251,14 +266,25 @@ fn arrival(skb: &Packet<'_>) -> Option<Arrival> {
     skb.is_ip_for_host().then(|| headers::arrival(skb))?
 }
 
-impl Hook for Demux {
-    #[inline]
-    fn inspect<'a>(&'a self, mut packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
+impl Demux {
+    #[inline(never)]
+    fn inspect_any<'a>(&'a self, packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
         let arrival = arrival(&packet);
         if let Some(Arrival::LaterFragment(to)) = arrival {
             self.copy_fragment(&packet, to, rcu);
         }
-        match arrival.and_then(|arrival| self.find(&packet, arrival, rcu)) {
+        let find = arrival.and_then(|arrival| self.find(&packet, arrival, rcu));
+        self.conclude(packet, find, rcu);
+    }
+
+    #[inline(always)]
+    fn conclude<'a>(
+        &'a self,
+        mut packet: Intercepted<'a>,
+        find: Option<Find<'a>>,
+        rcu: &'a rcu::Guard,
+    ) {
+        match find {
             // NAT may have changed the tuple since `Introducer` saw it.
             None => packet.forget_owner(),
             Some(find) => {
@@ -266,6 +292,19 @@ impl Hook for Demux {
                     self.take(skb, find, rcu);
                 }
             }
+        }
+    }
+}
+
+impl Hook for Demux {
+    #[inline]
+    fn inspect<'a>(&'a self, packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
+        match headers::plain_v4_segment(&*packet) {
+            Some(segment) if packet.is_ip_for_host() => {
+                let find = self.find(&packet, Arrival::Segment(segment), rcu);
+                self.conclude(packet, find, rcu);
+            }
+            _ => self.inspect_any(packet, rcu),
         }
     }
 
@@ -282,10 +321,18 @@ pub(super) struct Introducer(pub(super) Arc<Demux>);
 
 impl Hook for Introducer {
     #[inline]
-    fn inspect<'a>(&'a self, mut packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
-        let Some(segment) = headers::segment(&*packet) else {
-            return;
-        };
+    fn inspect<'a>(&'a self, packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
+        if let Some(segment) = headers::plain_v4_segment(&*packet) {
+            self.introduce(packet, segment, rcu);
+        } else if let Some(segment) = headers::segment(&*packet) {
+            self.introduce(packet, segment, rcu);
+        }
+    }
+}
+
+impl Introducer {
+    #[inline(always)]
+    fn introduce<'a>(&'a self, mut packet: Intercepted<'a>, segment: Segment, rcu: &'a rcu::Guard) {
         match self.0.target(&packet, &segment, rcu) {
             Some(Target::Connection(connection)) => connection.transit.introduce(&mut packet),
             Some(Target::Listener(inlet, claim)) => {

@@ -105,6 +105,8 @@ struct Order {
 }
 
 impl Worker for Order {
+    type Timing = Prompt;
+
     fn job(&self) -> &Job<Self> {
         &self.job
     }

@@ -15,7 +15,8 @@ use super::{
     ids::Id,
     offload::{
         canonical,
-        Offload, //
+        Offload,
+        Purpose, //
     },
     open::{
         self,
@@ -52,12 +53,13 @@ const ACCEPT_BATCH: usize = 64;
 struct Listening {
     socket: ListeningSocket<Listener>,
     reservation: Reservation,
+    local: SocketAddr,
     offload: Arc<Offload>,
 }
 
 impl Drop for Listening {
     fn drop(&mut self) {
-        let key = listen_key(self.reservation.local(), &self.offload.inlet);
+        let key = listen_key(self.local, &self.offload.inlet);
         self.offload.engine().claims.listeners.remove(&key);
         // The connections keep the reservation. This fails only if the port has been given back.
         let _ = self.reservation.set_exclusive(false);
@@ -83,9 +85,13 @@ pub(super) struct Listener {
 }
 
 impl Listener {
-    fn listen(self: &Arc<Self>, reservation: Reservation, receiver: &Owner) -> Result {
-        let (offload, local) = (&self.offload, reservation.local());
-        let socket = offload.socket(&reservation, self.tos)?;
+    fn listen(
+        self: &Arc<Self>,
+        (reservation, local): (Reservation, SocketAddr),
+        receiver: &Owner,
+    ) -> Result {
+        let offload = &self.offload;
+        let socket = offload.socket(local, self.tos)?;
         // The choice shows in the SYN-ACK, if the algorithm needs ECN.
         socket.set_congestion(Congestion::default_of(&offload.host()?))?;
         let mut sockets = self.sockets.lock();
@@ -101,6 +107,7 @@ impl Listener {
         sockets[usize::from(local.is_ipv6())] = Some(Listening {
             socket,
             reservation,
+            local,
             offload: offload.clone(),
         });
         Ok(())
@@ -143,6 +150,8 @@ impl Acceptor for Listener {
 }
 
 impl Worker for Listener {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self> {
         &self.acceptor
     }
@@ -193,8 +202,8 @@ impl Stid {
         req: &PassOpenReq,
         server: Arc<dyn Server>,
     ) -> Result<Closer> {
-        let reservation = offload.reserve(canonical(req.local), true)?;
-        let (id, bound) = (stid.0, reservation.local());
+        let (reservation, bound) = offload.reserve(canonical(req.local), Purpose::Listen)?;
+        let id = stid.0;
         let owner = offload.owner(req.owned, bound.ip())?;
         let receiver = match req.owned {
             Owned::ByCaller => Owner::without_user(&offload.host()?)?,
@@ -216,10 +225,13 @@ impl Stid {
             .stids
             .insert(id, closer.0.clone(), closer.0.owner.user())?;
         if bound.is_ipv6() && bound.ip().is_unspecified() && !req.v6_only {
-            let v4 = offload.reserve((Ipv4Addr::UNSPECIFIED, bound.port()).into(), true)?;
+            let v4 = offload.reserve(
+                (Ipv4Addr::UNSPECIFIED, bound.port()).into(),
+                Purpose::Listen,
+            )?;
             closer.0.listen(v4, &receiver)?;
         }
-        closer.0.listen(reservation, &receiver)?;
+        closer.0.listen((reservation, bound), &receiver)?;
         Ok(closer)
     }
 }

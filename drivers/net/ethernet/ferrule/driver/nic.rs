@@ -3,13 +3,18 @@
 //! An adapter's network device: the way out for what its engine sends, and the direct way in.
 
 use super::{
-    claims::scope_of,
+    claims::{
+        scope_of,
+        scoped_key,
+        TupleClaim, //
+    },
     connection::Connection,
     engines::EngineShare,
     stats::Stats,
     transit::{
         self,
-        Departure, //
+        Departure,
+        Steering, //
     }, //
 };
 use crate::protocol::{
@@ -17,7 +22,7 @@ use crate::protocol::{
         self,
         is_link_local,
         Segment,
-        TupleKey, //
+        Tuple, //
     },
     way::HostPolicy, //
 };
@@ -40,11 +45,10 @@ use rdma_support::{
         Sent,
         Transmit, //
     },
-    prelude::*,
-    rcu_map::RcuMap, //
+    prelude::*, //
 };
 
-#[inline]
+#[inline(always)]
 fn policy(net: &Net, ipv6: bool, has_ipsec_policy: bool, rcu: &rcu::Guard) -> HostPolicy {
     let hooks = |point| count_hooks(net, ipv6, point, rcu);
     HostPolicy {
@@ -58,13 +62,10 @@ fn policy(net: &Net, ipv6: bool, has_ipsec_policy: bool, rcu: &rcu::Guard) -> Ho
 }
 
 /// Dropping it sleeps.
-#[pin_data]
 pub(super) struct Nic {
     pub(super) netdev: ARef<NetDevice>,
     /// Whether the port is still the adapter's, and in the engine's host.
     pub(super) attached: AtomicFlag,
-    #[pin]
-    pub(super) connections: RcuMap<TupleKey, Arc<Connection>>,
     pub(super) stats: Arc<Stats>,
     pub(super) engine: EngineShare,
 }
@@ -75,14 +76,13 @@ impl Nic {
         engine: EngineShare,
         stats: Arc<Stats>,
     ) -> Result<Arc<Self>> {
-        let port = try_pin_init!(Self {
+        let port = Self {
             netdev: netdev.into(),
             attached: AtomicFlag::new(true),
-            connections <- RcuMap::new(),
             stats,
             engine,
-        });
-        Arc::pin_init(port, GFP_KERNEL)
+        };
+        Ok(Arc::new(port, GFP_KERNEL)?)
     }
 
     /// Finds which has an address: the port, or a VLAN on it in the same namespace.
@@ -103,19 +103,72 @@ impl Nic {
             .find(|device| device.has_address(address, rcu))
     }
 
-    #[inline]
-    fn send<'a>(&'a self, skb: Packet<'a>, rcu: &'a rcu::Guard) -> Result<Sent> {
+    /// Finds one of this adapter's connections.
+    #[inline(always)]
+    fn connection<'a>(
+        &'a self,
+        tuple: &Tuple,
+        scope: i32,
+        rcu: &'a rcu::Guard,
+    ) -> Option<&'a Arc<Connection>> {
+        match self
+            .engine
+            .claims
+            .tuples
+            .get(&scoped_key(tuple, scope), rcu)?
+        {
+            TupleClaim::Live(it) if Arc::ptr_eq(&it.inlet.stats, &self.stats) => Some(it),
+            _ => None,
+        }
+    }
+
+    /// Finds one that is in no VRF, which takes no search for the device that has its address.
+    #[inline(always)]
+    fn plain_connection<'a>(
+        &'a self,
+        tuple: &Tuple,
+        rcu: &'a rcu::Guard,
+    ) -> Option<&'a Arc<Connection>> {
+        let scope = if tuple.is_link_local() {
+            self.netdev.ifindex()
+        } else {
+            0
+        };
+        self.connection(tuple, scope, rcu)
+    }
+
+    #[inline(never)]
+    fn scoped_connection<'a>(
+        &'a self,
+        tuple: Tuple,
+        rcu: &'a rcu::Guard,
+    ) -> Option<&'a Arc<Connection>> {
+        let scope = scope_of(&tuple, self.device_with(tuple.local.ip(), rcu)?, rcu);
+        (scope != 0).then(|| self.connection(&tuple, scope, rcu))?
+    }
+
+    #[inline(never)]
+    fn send_any<'a>(&'a self, skb: Packet<'a>, rcu: &'a rcu::Guard) -> Result<Sent> {
+        let segment = headers::segment(&skb).ok_or(EPROTO)?;
+        self.send(skb, segment, rcu)
+    }
+
+    #[inline(always)]
+    fn send<'a>(&'a self, skb: Packet<'a>, segment: Segment, rcu: &'a rcu::Guard) -> Result<Sent> {
         let net = self.netdev.net(rcu);
         // The flag is cleared a grace period before the port moves to another namespace.
         if !self.attached.load(Relaxed) {
             return Err(ENETDOWN);
         }
         self.engine.net.refresh_sysctls(net);
-        let segment = headers::segment(&skb).ok_or(EPROTO)?;
-        let Some(connection) = self.connections.get(&segment.tuple.reversed().key(), rcu) else {
-            return self.send_without_connection(skb, &segment, rcu);
+        let tuple = segment.tuple.reversed();
+        let Some(connection) = self
+            .plain_connection(&tuple, rcu)
+            .or_else(|| self.scoped_connection(tuple, rcu))
+        else {
+            return self.send_without_connection(skb, segment, rcu);
         };
-        let may_be_direct = policy(net, skb.is_ipv6(), net.has_outbound_ipsec_policy(), rcu).is_empty()
+        let may_be_direct = policy(net, tuple.local.is_ipv6(), net.has_outbound_ipsec_policy(), rcu).is_empty()
             // Such a hook may ask for the segment's user.
             && !self.netdev.has_egress_hooks();
         let review = || connection.path_changed(false);
@@ -150,7 +203,7 @@ impl Nic {
     fn send_without_connection<'a>(
         &self,
         skb: Packet<'a>,
-        segment: &Segment,
+        segment: Segment,
         rcu: &'a rcu::Guard,
     ) -> Result<Sent> {
         let (tuple, net) = (segment.tuple.reversed(), self.netdev.net(rcu));
@@ -163,15 +216,15 @@ impl Nic {
         let owner = listener
             .filter(|_| !segment.resets)
             .map_or(&self.engine.kernel, |(_, claim)| &claim.sender);
-        let mut flow = transit::flow_of(&tuple, scope_of(&tuple, device, rcu), owner);
-        transit::update_flow(&mut flow, &skb, segment);
-        let route = transit::find_route(&flow, &self.netdev, owner, rcu)?;
-        let skb = transit::fit(skb, segment, &route, flow.mark)?.sent_by(owner)?;
+        let mut steering = Steering::new(scope_of(&tuple, device, rcu), owner, 0);
+        steering.update(&skb, &segment);
+        let route = transit::find_route(&steering.flow(&tuple), &self.netdev, owner, rcu)?;
+        let skb = transit::fit(skb, &segment, &route, steering.mark)?.sent_by(owner)?;
         self.send_through_host(skb, route.peek(rcu), rcu)
     }
 
     /// Returns whether the host's IP layer would do nothing to a segment at the port's ingress.
-    #[inline]
+    #[inline(always)]
     fn is_unobserved(&self, packet: &Intercepted<'_>, segment: &Segment, rcu: &rcu::Guard) -> bool {
         let net = self.netdev.net(rcu);
         policy(net, packet.is_ipv6(), net.has_inbound_ipsec_policy(), rcu).is_empty()
@@ -182,12 +235,46 @@ impl Nic {
             && !self.netdev.has_rx_handler()
             && packet.is_at_last_ingress_hook(rcu)
     }
+
+    #[inline(never)]
+    fn take_any<'a>(&'a self, packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
+        if let Some(segment) = headers::segment(&*packet) {
+            self.take(packet, segment, rcu);
+        }
+    }
+
+    /// Gives the engine a segment at the port's ingress, if it may take the direct way.
+    #[inline(always)]
+    fn take<'a>(&'a self, packet: Intercepted<'a>, segment: Segment, rcu: &'a rcu::Guard) {
+        if !self.engine.claims.uses_number(segment.tuple.local.port()) {
+            return;
+        }
+        // A listener's segments are left, as NAT may yet show them to be for someone else. So are
+        // those of a VRF, which has routing rules.
+        let may_be_direct = !segment.opens && self.is_unobserved(&packet, &segment, rcu);
+        let connection = match may_be_direct {
+            true => self.plain_connection(&segment.tuple, rcu),
+            false => None,
+        };
+        match connection.filter(|connection| connection.transit.admits_directly()) {
+            Some(connection) => {
+                self.stats.counters.demux_ingress.inc();
+                self.engine
+                    .net
+                    .receive(packet.steal(), &connection.inlet, rcu);
+            }
+            None => self.stats.counters.demux_left_to_host.inc(),
+        }
+    }
 }
 
 impl Transmit for Nic {
     #[inline]
     fn transmit<'a>(&'a self, skb: Packet<'a>, rcu: &'a rcu::Guard) -> Result<Sent> {
-        let sent = self.send(skb, rcu);
+        let sent = match headers::plain_v4_segment(&skb) {
+            Some(segment) => self.send(skb, segment, rcu),
+            None => self.send_any(skb, rcu),
+        };
         if !matches!(sent, Ok(Sent::Queued | Sent::Congested)) {
             self.stats.counters.tx_drops.inc();
         }
@@ -199,27 +286,11 @@ impl Transmit for Nic {
 impl Hook for Nic {
     #[inline]
     fn inspect<'a>(&'a self, packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
-        let segment = packet
-            .is_ip_for_host()
-            .then(|| headers::segment(&*packet))
-            .flatten();
-        let Some(segment) =
-            segment.filter(|it| self.engine.claims.uses_number(it.tuple.local.port()))
-        else {
-            return;
-        };
-        // A listener's segments are left, as NAT may yet show them to be for someone else.
-        let connection = (!segment.opens && self.is_unobserved(&packet, &segment, rcu))
-            .then(|| self.connections.get(&segment.tuple.key(), rcu))
-            .flatten();
-        match connection.filter(|connection| connection.transit.admits_directly()) {
-            Some(connection) => {
-                self.stats.counters.demux_ingress.inc();
-                self.engine
-                    .net
-                    .receive(packet.steal(), &connection.inlet, rcu);
+        if packet.is_ip_for_host() {
+            match headers::plain_v4_segment(&*packet) {
+                Some(segment) => self.take(packet, segment, rcu),
+                None => self.take_any(packet, rcu),
             }
-            None => self.stats.counters.demux_left_to_host.inc(),
         }
     }
 }

@@ -44,6 +44,14 @@ use rdma_support::{
     prelude::*, //
 };
 
+/// What a port is reserved for.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose<'a> {
+    Listen,
+    /// A connection with this owner.
+    Connect(&'a Owner),
+}
+
 /// Dropping it sleeps and takes RTNL. Whoever has a socket in the engine holds a reference.
 pub(super) struct Offload {
     pub(super) stids: Arc<IdTable<Listener>>,
@@ -127,7 +135,11 @@ impl Offload {
     }
 
     /// Reserves a port in the host's TCP, with the current task's rights.
-    pub(super) fn reserve(&self, local: SocketAddr, to_listen: bool) -> Result<Reservation> {
+    pub(super) fn reserve(
+        &self,
+        local: SocketAddr,
+        purpose: Purpose<'_>,
+    ) -> Result<(Reservation, SocketAddr)> {
         let device = match local.ip().is_unspecified() {
             true => self.nic().netdev.clone(),
             false => self.device_with(local.ip())?,
@@ -140,17 +152,22 @@ impl Offload {
         // A wildcard on one device leaves the number to the RDMA devices of other ports.
         let on_device = local.ip().is_unspecified() || is_link_local(local.ip()) || vrf != 0;
         let ifindex = if on_device { device.ifindex() } else { 0 };
-        self.reservations
-            .reserve(&host, local, ifindex, vrf)
-            .and_then(|reservation| match to_listen {
-                true => reservation.set_exclusive(true).map(|()| reservation),
-                false => Ok(reservation),
-            })
-            .inspect_err(|error| {
-                if *error == EADDRINUSE {
-                    self.counters().port_conflicts.inc();
-                }
-            })
+        let by_socket = || self.reservations.reserve(&host, local, ifindex, vrf);
+        let reserved = match purpose {
+            Purpose::Listen => by_socket().and_then(|it| it.0.set_exclusive(true).map(|()| it)),
+            // An owner's device steers its packets, so it cannot be chosen to suit the reservation.
+            Purpose::Connect(owner)
+                if owner.has_user() && !on_device && owner.bound_device() == 0 =>
+            {
+                self.reservations.reserve_as(owner, local)
+            }
+            Purpose::Connect(_) => by_socket(),
+        };
+        reserved.inspect_err(|error| {
+            if *error == EADDRINUSE {
+                self.counters().port_conflicts.inc();
+            }
+        })
     }
 
     /// Gives an address the scope that it has in the engine.
@@ -159,8 +176,8 @@ impl Offload {
     }
 
     /// Makes one of the engine's sockets, on a reserved port.
-    pub(super) fn socket(&self, reservation: &Reservation, tos: u8) -> Result<Socket> {
-        let local = self.in_engine(reservation.local());
+    pub(super) fn socket(&self, local: SocketAddr, tos: u8) -> Result<Socket> {
+        let local = self.in_engine(local);
         let options = SocketOptions {
             ifindex: self.inlet.engine_ifindex,
             shares_port: false,

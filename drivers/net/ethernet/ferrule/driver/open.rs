@@ -12,7 +12,8 @@ use super::{
     control::Machinery,
     offload::{
         canonical,
-        Offload, //
+        Offload,
+        Purpose, //
     },
     reservations::Reservation,
     resources::{
@@ -80,16 +81,13 @@ fn connect(
     let owner = offload.owner(req.owned, local.ip())?;
     let any_port = req.auto_port || local.port() == 0;
     let from = |local| {
-        let reservation = offload.reserve(local, false)?;
-        let tuple = Tuple {
-            local: reservation.local(),
-            peer,
-        };
+        let (reservation, local) = offload.reserve(local, Purpose::Connect(&owner))?;
+        let tuple = Tuple { local, peer };
         // To TCP this would be a simultaneous open with itself.
         if tuple.local == peer {
             return Err(EADDRINUSE);
         }
-        let socket = offload.socket(&reservation, req.tos)?;
+        let socket = offload.socket(local, req.tos)?;
         let resources = Resources::new(
             offload,
             id,

@@ -14,17 +14,28 @@ use kernel::rbtree::RBTree;
 use rdma_support::{
     net::{
         NetRef,
+        Owner,
+        OwnersPort,
         Socket,
         SocketOptions, //
     },
     prelude::*, //
 };
 
+/// What is bound to a port.
+enum Holder {
+    Sockets {
+        socket: Socket,
+        /// To `bind()`, a socket on a VRF and one on a device in that VRF do not conflict.
+        on_vrf: Option<Socket>,
+    },
+    /// A process's connection has a socket in the host anyway, so it needs no second one.
+    Owner { _port: OwnersPort },
+}
+
 struct Held {
     local: SocketAddr,
-    socket: Socket,
-    /// To `bind()`, a socket on a VRF and one on a device in that VRF do not conflict.
-    on_vrf: Option<Socket>,
+    holder: Holder,
     users: usize,
     _number: NumberUse,
 }
@@ -54,14 +65,14 @@ impl Reservations {
 
     /// Reserves a port, or any free one for port zero, on the device `ifindex` unless that is zero.
     ///
-    /// `vrf` is the index of that device's VRF, or zero.
+    /// `vrf` is the index of that device's VRF, or zero. The result has the address with its port.
     pub(super) fn reserve(
         self: &Arc<Self>,
         net: &NetRef,
         local: SocketAddr,
         ifindex: i32,
         vrf: i32,
-    ) -> Result<Reservation> {
+    ) -> Result<(Reservation, SocketAddr)> {
         // Its address goes unchecked, as a VRF would refuse the link-local ones of its devices.
         let bind = |local, ifindex, shares_port| {
             let options = SocketOptions {
@@ -77,10 +88,28 @@ impl Reservations {
         let wanted = on_vrf.as_ref().map_or(Ok(local), Socket::local)?;
         let socket = bind(wanted, ifindex, false)?;
         let local = SocketAddr::new(local.ip(), socket.local()?.port());
+        self.enter(local, Holder::Sockets { socket, on_vrf })
+    }
+
+    /// Reserves a port on all devices, by binding an owner that serves one connection.
+    pub(super) fn reserve_as(
+        self: &Arc<Self>,
+        owner: &Owner,
+        local: SocketAddr,
+    ) -> Result<(Reservation, SocketAddr)> {
+        let port = owner.bind(local)?;
+        let local = SocketAddr::new(local.ip(), port.number());
+        self.enter(local, Holder::Owner { _port: port })
+    }
+
+    fn enter(
+        self: &Arc<Self>,
+        local: SocketAddr,
+        holder: Holder,
+    ) -> Result<(Reservation, SocketAddr)> {
         let held = Held {
             local,
-            socket,
-            on_vrf,
+            holder,
             users: 1,
             _number: self.claims.use_number(local.port())?,
         };
@@ -91,11 +120,8 @@ impl Reservations {
         table.last_id += 1;
         let id = table.last_id;
         table.held.try_create_and_insert(id, held, GFP_KERNEL)?;
-        Ok(Reservation {
-            all: self.clone(),
-            id,
-            local,
-        })
+        let all = self.clone();
+        Ok((Reservation { all, id }, local))
     }
 
     /// Gives every port back, whoever still uses it.
@@ -116,19 +142,17 @@ impl Reservations {
 pub(super) struct Reservation {
     all: Arc<Reservations>,
     id: u64,
-    local: SocketAddr,
 }
 
 impl Reservation {
-    pub(super) fn local(&self) -> SocketAddr {
-        self.local
-    }
-
     /// Keeps the host's sockets off the port as a listener does, or stops doing so.
     pub(super) fn set_exclusive(&self, exclusive: bool) -> Result {
         let table = self.all.table.lock();
         let held = table.held.get(&self.id).ok_or(ENODEV)?;
-        let mut sockets = Iterator::chain(held.on_vrf.iter(), [&held.socket]);
+        let Holder::Sockets { socket, on_vrf } = &held.holder else {
+            return Err(EINVAL);
+        };
+        let mut sockets = Iterator::chain(on_vrf.iter(), [socket]);
         sockets.try_for_each(|socket| socket.set_exclusive(exclusive))
     }
 }

@@ -16,10 +16,7 @@ use super::{
     l2t::Lease,
     offload::Offload,
     reservations::Reservation,
-    transit::{
-        self,
-        Review, //
-    }, //
+    transit::Review, //
 };
 use crate::protocol::{
     claim::Holds,
@@ -31,7 +28,6 @@ use rdma_support::{
             Congestion,
             WatchedSocket, //
         },
-        Flow,
         Owner,
         Socket, //
     },
@@ -56,12 +52,7 @@ impl Listing {
 impl Drop for Listing {
     fn drop(&mut self) {
         let (connection, offload) = (&self.connection, &self.offload);
-        let is_ours = |other: &Arc<Connection>| Arc::ptr_eq(other, connection);
-        offload
-            .nic()
-            .connections
-            .remove_if(&connection.tuple.key(), is_ours);
-        let key = scoped_key(&connection.tuple, connection.scope);
+        let key = scoped_key(connection.tuple(), connection.scope);
         offload
             .engine()
             .claims
@@ -104,12 +95,8 @@ impl Resources {
     ) -> Result<Self> {
         let device = offload.device_with(tuple.local.ip())?;
         let scope = scope_of(&tuple, &device, &rcu::read_lock());
-        let flow = Flow {
-            tos,
-            ..transit::flow_of(&tuple, scope, &owner)
-        };
         let user = owner.user();
-        let connection = Connection::new(offload, id, tuple, scope, flow, owner, &socket)?;
+        let connection = Connection::new(offload, id, tuple, scope, tos, owner, &socket)?;
         let listing = Listing {
             connection: connection.clone(),
             lease: None,
@@ -162,26 +149,19 @@ impl Resources {
     /// Has the demux and the transmit path find the connection, in place of a claim that `yields`.
     pub(super) fn publish(&self, yields: impl FnOnce(&TupleClaim) -> bool) -> Result {
         let (connection, offload) = (&self.listing.connection, &self.listing.offload);
-        let key = scoped_key(&connection.tuple, connection.scope);
+        let key = scoped_key(connection.tuple(), connection.scope);
         let claim = TupleClaim::Live(connection.clone());
         offload
             .engine()
             .claims
             .tuples
-            .replace_if(key, claim, yields, GFP_KERNEL)?;
-        let connections = &offload.nic().connections;
-        connections.replace_if(
-            connection.tuple.key(),
-            connection.clone(),
-            |_| true,
-            GFP_KERNEL,
-        )
+            .replace_if(key, claim, yields, GFP_KERNEL)
     }
 
     /// Sends the SYN, unless the tuple is in use. If `may_wait`, one that is closing does not count.
     pub(super) fn dial(&self, may_wait: bool) -> Result<Dialled> {
         let (connection, offload) = (&self.listing.connection, &self.listing.offload);
-        let (tuple, claims) = (&connection.tuple, &offload.engine().claims);
+        let (tuple, claims) = (connection.tuple(), &offload.engine().claims);
         let holder = || {
             claims
                 .tuples
@@ -218,6 +198,11 @@ impl Resources {
         let (connection, offload) = (&self.listing.connection, &self.listing.offload);
         let is_ours = |claim: &TupleClaim| self.listing.is_ours(claim);
         let time_wait = &offload.engine().time_wait;
-        time_wait.keep(connection.tuple, connection.scope, &offload.inlet, is_ours);
+        time_wait.keep(
+            *connection.tuple(),
+            connection.scope,
+            &offload.inlet,
+            is_ours,
+        );
     }
 }

@@ -67,7 +67,11 @@ fn connections(offload: &Offload, out: &SeqFile) {
         "tid local peer l2t state rtt_us mss cwnd retransmits unacked unread congestion in out"
     );
     offload.tids.for_each(|connection| {
-        let (id, local, peer) = (connection.id, connection.tuple.local, connection.tuple.peer);
+        let (id, local, peer) = (
+            connection.id,
+            connection.tuple().local,
+            connection.tuple().peer,
+        );
         let l2t = connection.transit.l2t().map_or(0, |entry| entry.index);
         out.call_printf(format_args!("{id} {local} {peer} {l2t} "));
         match connection.stream.try_with(|tcp, _| tcp.info()).flatten() {

@@ -137,6 +137,8 @@ impl TimeWait {
 }
 
 impl Worker for TimeWait {
+    type Timing = Delayed;
+
     fn job(&self) -> &Job<Self> {
         &self.expiry
     }

@@ -12,8 +12,6 @@ use crate::protocol::{
         Tuple,
         IPV4_HEADER,
         IPV6_HEADER,
-        SYN,
-        TCP_FLAGS,
         TCP_HEADER, //
     },
     way::Way, //
@@ -37,43 +35,65 @@ use rdma_support::{
     prelude::*, //
 };
 
-/// Returns the route lookup of a socket of `owner`, for a tuple with a scope.
-pub(super) fn flow_of(tuple: &Tuple, scope: i32, owner: &Owner) -> Flow {
-    Flow {
-        source: tuple.local,
-        destination: tuple.peer,
-        is_tcp: true,
-        ifindex: if scope != 0 {
-            scope
-        } else {
-            owner.bound_device()
-        },
-        tos: 0,
-        mark: owner.mark(),
-        uid: owner.uid(),
-        hash: 0,
-    }
+/// What a route lookup asks for, apart from the tuple.
+#[derive(Clone, Copy)]
+pub(super) struct Steering {
+    ifindex: i32,
+    tos: u8,
+    pub(super) mark: u32,
+    uid: u32,
+    hash: u32,
 }
 
-/// Gives `flow` what the engine's TCP has put on a segment, and returns whether that is new. A mark
-/// there is the one that the caller's SYN had, under `tcp_fwmark_accept`.
-#[inline]
-pub(super) fn update_flow(flow: &mut Flow, skb: &Packet<'_>, segment: &Segment) -> bool {
-    const ECN_BITS: u8 = 3;
-    let mark = Some(skb.mark()).filter(|mark| *mark != 0);
-    let old = (flow.tos, flow.mark, flow.hash);
-    let new = (
-        segment.tos & !ECN_BITS,
-        mark.unwrap_or(flow.mark),
-        skb.hash(),
-    );
-    (flow.tos, flow.mark, flow.hash) = new;
-    old != new
+impl Steering {
+    /// Returns that of a socket of `owner`, for a tuple with a scope.
+    pub(super) fn new(scope: i32, owner: &Owner, tos: u8) -> Self {
+        Self {
+            ifindex: if scope != 0 {
+                scope
+            } else {
+                owner.bound_device()
+            },
+            tos,
+            mark: owner.mark(),
+            uid: owner.uid(),
+            hash: 0,
+        }
+    }
+
+    /// Takes what the engine's TCP has put on a segment, and returns whether that is new. A mark
+    /// there is the one that the caller's SYN had, under `tcp_fwmark_accept`.
+    #[inline(always)]
+    pub(super) fn update(&mut self, skb: &Packet<'_>, segment: &Segment) -> bool {
+        const ECN_BITS: u8 = 3;
+        let mark = Some(skb.mark()).filter(|mark| *mark != 0);
+        let old = (self.tos, self.mark, self.hash);
+        let new = (
+            segment.tos & !ECN_BITS,
+            mark.unwrap_or(self.mark),
+            skb.hash(),
+        );
+        (self.tos, self.mark, self.hash) = new;
+        old != new
+    }
+
+    pub(super) fn flow(&self, tuple: &Tuple) -> Flow {
+        Flow {
+            source: tuple.local,
+            destination: tuple.peer,
+            is_tcp: true,
+            ifindex: self.ifindex,
+            tos: self.tos,
+            mark: self.mark,
+            uid: self.uid,
+            hash: self.hash,
+        }
+    }
 }
 
 /// Gives a segment of the engine's what TCP would have taken from the host's route: its hop limit,
 /// whether it may be fragmented, and the MSS in a SYN. It also sets the mark and the priority.
-#[inline]
+#[inline(always)]
 pub(super) fn fit<'a>(
     mut skb: Packet<'a>,
     segment: &Segment,
@@ -82,17 +102,16 @@ pub(super) fn fit<'a>(
 ) -> Result<Packet<'a>> {
     const MSS_OPTION: [u8; 2] = [2, 4];
     const DONT_FRAGMENT: u8 = 0x40;
-    let ip_length = if skb.is_ipv6() {
+    let ip_length = if segment.tuple.local.is_ipv6() {
         IPV6_HEADER
     } else {
         IPV4_HEADER
     };
-    let [flags] = skb
-        .read(ip_length + TCP_FLAGS)
-        .filter(|_| !segment.has_options)
-        .ok_or(EINVAL)?;
+    if segment.has_options {
+        return Err(EINVAL);
+    }
     // TCP puts that option first. Until the checksum is filled in, it may change.
-    let has_mss = flags & SYN != 0
+    let has_mss = segment.synchronises
         && skb.is_checksum_pending()
         && skb.read(ip_length + TCP_HEADER) == Some(MSS_OPTION);
     if has_mss {
@@ -148,7 +167,7 @@ struct KnownRoute {
 struct State {
     /// Gone at the connection's end, after which nothing here holds the namespace.
     owner: Option<Owner>,
-    flow: Flow,
+    steering: Steering,
     route: Option<KnownRoute>,
     /// The MTU that the connection's TCP has been given.
     mtu: u32,
@@ -168,7 +187,7 @@ pub(super) struct Ways {
 impl State {
     /// Has `route` hold the current route. Returns whether that took a lookup.
     #[inline]
-    fn refresh(&mut self, netdev: &NetDevice, rcu: &rcu::Guard) -> Result<bool> {
+    fn refresh(&mut self, tuple: &Tuple, netdev: &NetDevice, rcu: &rcu::Guard) -> Result<bool> {
         if self
             .route
             .as_ref()
@@ -176,21 +195,26 @@ impl State {
         {
             return Ok(false);
         }
+        self.look_up(tuple, netdev, rcu).map(|()| true)
+    }
+
+    #[cold]
+    fn look_up(&mut self, tuple: &Tuple, netdev: &NetDevice, rcu: &rcu::Guard) -> Result {
         self.route = None;
         let owner = self.owner.as_ref().ok_or(ENOTCONN)?;
-        let route = find_route(&self.flow, netdev, owner, rcu)?;
+        let route = find_route(&self.steering.flow(tuple), netdev, owner, rcu)?;
         let exit = exit_of(&route, rcu);
         let is_plain = exit.0 == netdev.ifindex()
             && netdev.is_ethernet()
             && route.is_unicast()
             && !route.encapsulates()
-            && netdev.has_address(self.flow.source.ip(), rcu);
+            && netdev.has_address(tuple.local.ip(), rcu);
         self.route = Some(KnownRoute {
             route,
             exit,
             is_plain,
         });
-        Ok(true)
+        Ok(())
     }
 }
 
@@ -218,16 +242,18 @@ pub(super) struct Review {
 
 #[pin_data]
 pub(super) struct Transit {
+    pub(super) tuple: Tuple,
     #[pin]
     state: SpinLockBh<State>,
 }
 
 impl Transit {
-    pub(super) fn new(flow: Flow, owner: Owner) -> impl PinInit<Self> {
+    pub(super) fn new(tuple: Tuple, steering: Steering, owner: Owner) -> impl PinInit<Self> {
         pin_init!(Self {
+            tuple,
             state <- new_spinlock_bh!(State {
                 owner: Some(owner),
-                flow,
+                steering,
                 route: None,
                 mtu: 0,
                 l2t: None,
@@ -240,7 +266,7 @@ impl Transit {
     /// Makes a segment ready to leave, directly only if `may_be_direct`.
     ///
     /// It calls `needs_review` if the route has changed in a way that the control job must see to.
-    #[inline]
+    #[inline(always)]
     pub(super) fn depart<'a>(
         &self,
         skb: Packet<'a>,
@@ -251,14 +277,14 @@ impl Transit {
         rcu: &'a rcu::Guard,
     ) -> Result<Departure<'a>> {
         let state = &mut *self.state.lock();
-        if update_flow(&mut state.flow, &skb, segment) {
+        if state.steering.update(&skb, segment) {
             state.route = None;
         }
         if let Some(l2t) = &state.l2t {
             l2t.note_use(&skb);
         }
         let last_exit = state.route.as_ref().map(|known| known.exit);
-        let is_new = state.refresh(netdev, rcu)?;
+        let is_new = state.refresh(&self.tuple, netdev, rcu)?;
         let (known, owner) = state
             .route
             .as_ref()
@@ -274,7 +300,7 @@ impl Transit {
             needs_review();
         }
 
-        let skb = fit(skb, segment, route, state.flow.mark)?;
+        let skb = fit(skb, segment, route, state.steering.mark)?;
         let departure = match hop.filter(|_| may_be_direct && known.is_plain) {
             Some(hop) => Departure::Direct {
                 skb,
@@ -327,11 +353,11 @@ impl Transit {
     /// Returns the current route, whose MTU the caller gives to TCP.
     pub(super) fn review(&self, netdev: &NetDevice) -> Result<Review> {
         let (rcu, mut state) = (rcu::read_lock(), self.state.lock());
-        state.refresh(netdev, &rcu)?;
+        state.refresh(&self.tuple, netdev, &rcu)?;
         let route = state.route.as_ref().ok_or(ENOTCONN)?.route.clone();
         let mtu = route.mtu();
         Ok(Review {
-            flow: state.flow,
+            flow: state.steering.flow(&self.tuple),
             shrank: mtu < core::mem::replace(&mut state.mtu, mtu),
             route,
             mtu,
@@ -342,7 +368,13 @@ impl Transit {
     pub(super) fn report_mtu(&self, mtu: u32, rcu: &rcu::Guard) {
         let state = self.state.lock();
         if let Some((known, owner)) = state.route.as_ref().zip(state.owner.as_ref()) {
-            rdma_path::report_mtu(&known.route, &state.flow, owner, mtu, rcu);
+            rdma_path::report_mtu(
+                &known.route,
+                &state.steering.flow(&self.tuple),
+                owner,
+                mtu,
+                rcu,
+            );
         }
     }
 
@@ -361,7 +393,7 @@ impl Transit {
         }
         let (owner, mut state) = (owner()?, self.state.lock());
         if is_orphan(&state) {
-            (state.flow.uid, state.route, state.owner) = (owner.uid(), None, Some(owner));
+            (state.steering.uid, state.route, state.owner) = (owner.uid(), None, Some(owner));
         }
         Ok(())
     }

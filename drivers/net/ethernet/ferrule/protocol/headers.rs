@@ -22,8 +22,8 @@ const DESTINATION_OPTIONS: u8 = 60;
 pub(crate) const IPV4_HEADER: usize = 20;
 pub(crate) const IPV6_HEADER: usize = 40;
 pub(crate) const TCP_HEADER: usize = 20;
-pub(crate) const TCP_FLAGS: usize = 13;
-pub(crate) const SYN: u8 = 0x02;
+const TCP_FLAGS: usize = 13;
+const SYN: u8 = 0x02;
 const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 const ICMP_HEADER: usize = 8;
@@ -46,10 +46,12 @@ pub(crate) trait Packet {
 }
 
 impl Packet for [u8] {
+    #[inline]
     fn size(&self) -> usize {
         self.len()
     }
 
+    #[inline(always)]
     fn read<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
         self.get(offset..)?.first_chunk().copied()
     }
@@ -84,7 +86,7 @@ impl Tuple {
     }
 
     /// Returns whether it means something only on one link.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_link_local(&self) -> bool {
         is_link_local(self.local.ip()) || is_link_local(self.peer.ip())
     }
@@ -117,6 +119,7 @@ pub(crate) fn words(address: IpAddr) -> [u32; 4] {
 }
 
 /// Returns whether an address means something only on one link.
+#[inline(always)]
 pub(crate) fn is_link_local(address: IpAddr) -> bool {
     matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local())
 }
@@ -149,6 +152,8 @@ pub(crate) struct Segment {
     pub(crate) tos: u8,
     /// It is a SYN that acknowledges nothing.
     pub(crate) opens: bool,
+    /// It is any SYN.
+    pub(crate) synchronises: bool,
     pub(crate) resets: bool,
     pub(crate) is_fragment: bool,
     /// It has IP options or extension headers.
@@ -278,6 +283,7 @@ impl Ip {
             tuple,
             tos: self.tos,
             opens: flags & (SYN | ACK | RST) == SYN,
+            synchronises: flags & SYN != 0,
             resets: flags & RST != 0,
             is_fragment: self.piece != Piece::Whole,
             has_options: self.payload
@@ -347,6 +353,18 @@ fn redirected_header(packet: &(impl Packet + ?Sized), start: usize) -> Option<us
 pub(crate) fn segment(packet: &(impl Packet + ?Sized)) -> Option<Segment> {
     let ip = Ip::parse(packet, 0).filter(|ip| ip.piece == Piece::Whole)?;
     ip.segment(packet)
+}
+
+/// As [`segment`], for IPv4 without options alone. Code that is inlined after it knows the family,
+/// and is much shorter for that.
+#[inline(always)]
+pub(crate) fn plain_v4_segment(packet: &(impl Packet + ?Sized)) -> Option<Segment> {
+    const VERSION_AND_LENGTH: u8 = 0x45;
+    let headers: [u8; IPV4_HEADER + TCP_HEADER] = packet.read(0)?;
+    match headers[0] {
+        VERSION_AND_LENGTH => segment(&headers[..]),
+        _ => None,
+    }
 }
 
 /// Reads a packet at local input, where IPv4 is reassembled already and IPv6 is not yet.

@@ -2,11 +2,13 @@
 
 //! Entry points for fuzzers and property tests.
 
-use crate::protocol::headers::{arrival, segment, Arrival};
+use crate::protocol::headers::{arrival, plain_v4_segment, segment, Arrival, Segment};
 
 /// Reads a packet as the ingress hook and the backstop do.
 pub fn demux(input: &[u8]) {
     let (at_ingress, at_input) = (segment(input), arrival(input));
+    let is_plain = |it: &Segment| it.tuple.local.is_ipv4() && !it.has_options && input.len() >= 40;
+    assert_eq!(plain_v4_segment(input), at_ingress.filter(is_plain));
     if let Some(found) = at_ingress {
         assert_eq!(
             at_input,

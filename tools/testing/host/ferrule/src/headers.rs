@@ -90,6 +90,7 @@ fn seen(tuple: Tuple, is_fragment: bool, has_options: bool) -> Segment {
         tuple,
         tos: 0,
         opens: false,
+        synchronises: false,
         resets: true,
         is_fragment,
         has_options,
@@ -247,8 +248,8 @@ fn only_a_bare_syn_opens_and_the_tos_is_read_in_both_families() {
             let found = segment(&packet[..]).unwrap();
             let [syn, rst, ack] = [1, 2, 4].map(|bit| (flags >> bit) & 1 == 1);
             assert_eq!(
-                (found.opens, found.resets, found.tos),
-                (syn && !rst && !ack, rst, tos)
+                (found.opens, found.synchronises, found.resets, found.tos),
+                (syn && !rst && !ack, syn, rst, tos)
             );
         },
     );

@@ -10,13 +10,14 @@ use crate::protocol::{
     grant::{
         Access, Accessor, Denied, Domain, Extent, Grant, Holder, Invalidator, Rights, KEY_BITS,
     },
+    limits::MAX_SGE,
     negotiate::{Agreement, Depths, Framing, Role},
     rings::{self, Local, Owner, Slot},
     stream::{
         Fault, Fpdu, Memory, Overflow, Pages, Progress, Queues, Storage, Stream, Unsent, Wire,
     },
     window::Binding,
-    work::{Buffers, Completion, Operation, Receive, SendRequest, Sge},
+    work::{Buffers, BuffersFor, Completion, Operation, Receive, SendRequest, Sge},
 };
 use std::{
     cell::{Cell, RefCell},
@@ -78,10 +79,15 @@ pub(crate) struct Heap;
 
 impl Storage for Heap {
     type Slots<T> = Vec<T>;
+    type Buffers = Box<Buffers>;
     type Spool = Vec<u8>;
 
     fn slots<T: Clone + Default>(count: usize) -> Option<Vec<T>> {
         Some(vec![T::default(); count])
+    }
+
+    fn buffers(_elements: usize) -> Option<Box<Buffers>> {
+        Some(Box::new(<BuffersFor>::default()))
     }
 }
 
@@ -367,7 +373,7 @@ impl Node {
         Self {
             queue: Vec::new(),
             window: 0,
-            stream: Stream::new(terms, crc32c).unwrap(),
+            stream: Stream::new(terms, MAX_SGE, MAX_SGE, crc32c).unwrap(),
             rings: Rings {
                 owner: Owner::Kernel,
                 sends,

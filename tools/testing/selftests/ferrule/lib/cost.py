@@ -61,6 +61,7 @@ ROWS = [
     Row("Read, standard FPDUs", "read", LARGE, STANDARD, TCP, 4.5),
     Row("Send, standard FPDUs", "send", LARGE, STANDARD, TCP, 4.5),
     Row("Send, 64 B", "send", 64, FERRULE, SIW, 1.15),
+    Row("Send and answer, 64 B", "echo", 64, FERRULE, SIW, 1.15),
     Row("Read, 64 B", "read", 64, FERRULE, SIW, 1),
     Row("Connect, iWARP", "connect", 1, FERRULE, SIW, 1),
     Row("Connect, rxe", "connect", 1, RUST_CM, C_CM, 1),

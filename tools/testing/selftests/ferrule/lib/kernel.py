@@ -126,7 +126,7 @@ def free_memory():
 
 
 def kernel_memory():
-    """Returns the KiB of slab and vmalloc memory in use, once that has settled."""
+    """Returns the KiB that are neither free nor a process's or a file's, once that has settled."""
     readings = []
 
     def settled():
@@ -134,7 +134,9 @@ def kernel_memory():
         Path("/proc/sys/vm/drop_caches").write_text("2")
         for cache in Path("/sys/kernel/slab").glob("*/shrink"):
             cache.write_text("1")
-        readings.append(meminfo("Slab") + meminfo("VmallocUsed"))
+        Path("/proc/sys/vm/stat_refresh").write_text("1")
+        pageable = sum(map(meminfo, ("Active", "Inactive", "Unevictable")))
+        readings.append(meminfo("MemTotal") - free_memory() - pageable)
         return len(readings) > 1 and abs(readings[-1] - readings[-2]) < 100
 
     wait_until(settled, "memory use to settle", 120)

@@ -2,7 +2,7 @@
 /*
  * Prints the mean nanoseconds of CPU time for one operation, both ends together.
  *
- *	cost tcp|send|read|write|connect BYTES COUNT SERVER_NAMESPACE ADDRESS PORT
+ *	cost tcp|send|echo|read|write|connect BYTES COUNT SERVER_NAMESPACE ADDRESS PORT
  *
  * Under QEMU's instruction counter a nanosecond is one instruction. One thread
  * drives both ends, so that neither spins while the other works. It is started
@@ -23,6 +23,7 @@
 #include <time.h>
 
 #define MAX_BYTES 65536
+#define ROUNDS 3
 #define TIMEOUT_MS 5000
 #define MUST(call) do { if (call) err(1, #call); } while (0)
 
@@ -140,16 +141,16 @@ static void complete(struct end *end)
 		errx(1, "%s", ibv_wc_status_str(wc.status));
 }
 
-static void post(enum ibv_wr_opcode opcode)
+static void post(struct end *from, enum ibv_wr_opcode opcode)
 {
-	struct ibv_sge sge = element(&client);
+	struct ibv_sge sge = element(from);
 	struct ibv_send_wr *bad, wr = {
 		.sg_list = &sge, .num_sge = 1, .opcode = opcode, .send_flags = IBV_SEND_SIGNALED,
 		.wr.rdma = { (uintptr_t)server.data, server.mr->rkey },
 	};
 
-	MUST(ibv_post_send(client.id->qp, &wr, &bad));
-	complete(&client);
+	MUST(ibv_post_send(from->id->qp, &wr, &bad));
+	complete(from);
 }
 
 static void do_tcp(void)
@@ -158,26 +159,38 @@ static void do_tcp(void)
 	MUST(recv(server.socket, server.data, bytes, MSG_WAITALL) != bytes);
 }
 
-static void do_send(void)
+static void send_between(struct end *from, struct end *to)
 {
-	struct ibv_sge sge = element(&server);
+	struct ibv_sge sge = element(to);
 	struct ibv_recv_wr *bad, wr = { .sg_list = &sge, .num_sge = 1 };
 
-	MUST(ibv_post_recv(server.id->qp, &wr, &bad));
-	post(IBV_WR_SEND);
-	complete(&server);
+	MUST(ibv_post_recv(to->id->qp, &wr, &bad));
+	post(from, IBV_WR_SEND);
+	complete(to);
+}
+
+static void do_send(void)
+{
+	send_between(&client, &server);
+}
+
+/* As in ib_send_lat, each acknowledgement travels with a message. */
+static void do_echo(void)
+{
+	send_between(&client, &server);
+	send_between(&server, &client);
 }
 
 static void do_read(void)
 {
-	post(IBV_WR_RDMA_READ);
+	post(&client, IBV_WR_RDMA_READ);
 }
 
 static void do_write(void)
 {
 	unsigned char last = ++client.data[bytes - 1];
 
-	post(IBV_WR_RDMA_WRITE);
+	post(&client, IBV_WR_RDMA_WRITE);
 	while (__atomic_load_n(&server.data[bytes - 1], __ATOMIC_ACQUIRE) != last)
 		sched_yield();
 }
@@ -213,10 +226,18 @@ static long long nanoseconds(clockid_t clock)
 	return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-/* `may_block` says whether the operation sleeps. The others yield the CPU when they wait. */
+static int compare(const void *a, const void *b)
+{
+	return (*(long long *)a > *(long long *)b) - (*(long long *)a < *(long long *)b);
+}
+
+/*
+ * `may_block` says whether the operation sleeps. The others yield the CPU when they wait.
+ * The median leaves out a round in which the kernel was still clearing up after another test.
+ */
 static long long measure(void (*operation)(void), int count, bool may_block)
 {
-	long long start, idle = 0;
+	long long rounds[ROUNDS];
 	clockid_t idle_clock;
 	pthread_t idler;
 
@@ -228,14 +249,18 @@ static long long measure(void (*operation)(void), int count, bool may_block)
 	for (int i = 0; i < count / 4; i++)
 		operation();
 
-	if (may_block)
-		idle -= nanoseconds(idle_clock);
-	start = nanoseconds(CLOCK_MONOTONIC);
-	for (int i = 0; i < count; i++)
-		operation();
-	if (may_block)
-		idle += nanoseconds(idle_clock);
-	return (nanoseconds(CLOCK_MONOTONIC) - start - idle) / count;
+	for (int round = 0; round < ROUNDS; round++) {
+		long long idle = may_block ? -nanoseconds(idle_clock) : 0;
+		long long start = nanoseconds(CLOCK_MONOTONIC);
+
+		for (int i = 0; i < count; i++)
+			operation();
+		if (may_block)
+			idle += nanoseconds(idle_clock);
+		rounds[round] = (nanoseconds(CLOCK_MONOTONIC) - start - idle) / count;
+	}
+	qsort(rounds, ROUNDS, sizeof(*rounds), compare);
+	return rounds[ROUNDS / 2];
 }
 
 int main(int argc, char **argv)
@@ -244,7 +269,7 @@ int main(int argc, char **argv)
 		const char *name;
 		void (*run)(void);
 	} operations[] = {
-		{ "tcp", do_tcp }, { "send", do_send }, { "read", do_read },
+		{ "tcp", do_tcp }, { "send", do_send }, { "echo", do_echo }, { "read", do_read },
 		{ "write", do_write }, { "connect", do_connect }, {}
 	};
 	int own_namespace = open("/proc/self/ns/net", O_RDONLY), count;

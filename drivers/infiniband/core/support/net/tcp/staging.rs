@@ -17,7 +17,7 @@ use kernel::prelude::*;
 pub const GSO_PAYLOAD: usize = bindings::GSO_PAYLOAD;
 
 /// Enough for a record of 64 KiB even when only single pages can be had.
-const MAX_PIECES: usize = 20;
+const MAX_PIECES: usize = 17;
 
 /// The longest send queue behind which records still go into the CPU's page.
 const SHORT_QUEUE: usize = 4096;

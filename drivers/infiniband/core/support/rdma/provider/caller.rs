@@ -30,7 +30,7 @@ struct Entry {
 /// # Invariants
 ///
 /// It owns the reference that inserting the entry gave, and the entry's context outlives it.
-pub(super) struct Mapping(*mut Entry);
+pub(super) struct Mapping(NonNull<Entry>);
 
 // SAFETY: `ib_core` takes its own lock to remove an entry, and `Entry::words` is `Send`.
 unsafe impl Send for Mapping {}
@@ -38,9 +38,12 @@ unsafe impl Send for Mapping {}
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: By the type invariant the reference is ours, and the context is still there.
-        unsafe { bindings::rdma_user_mmap_entry_remove(self.0.cast()) };
+        unsafe { bindings::rdma_user_mmap_entry_remove(self.0.as_ptr().cast()) };
     }
 }
+
+/// What a process may map of one object. A queue pair has the most: two rings.
+pub(super) type Mappings = [Option<Mapping>; 2];
 
 /// The process or kernel consumer that is calling a verb.
 ///
@@ -64,7 +67,7 @@ impl Drop for Mapping {
 /// ```
 pub struct Caller {
     udata: Option<NonNull<bindings::ib_udata>>,
-    mappings: KVec<Mapping>,
+    mappings: Mappings,
 }
 
 impl Caller {
@@ -76,11 +79,11 @@ impl Caller {
         // INVARIANT: The caller guarantees it.
         Self {
             udata: NonNull::new(udata),
-            mappings: KVec::new(),
+            mappings: Mappings::default(),
         }
     }
 
-    pub(super) fn into_mappings(self) -> KVec<Mapping> {
+    pub(super) fn into_mappings(self) -> Mappings {
         self.mappings
     }
 
@@ -92,11 +95,16 @@ impl Caller {
     /// Lets a process map `words` until the object that it is creating or resizing goes, or is
     /// resized again.
     ///
-    /// Returns the offset for `mmap()`, or zero to a kernel consumer.
+    /// Returns the offset for `mmap()`, or zero to a kernel consumer. An object can have two arrays.
     pub fn map(&mut self, words: &Arc<SharedWords>) -> Result<u64> {
         let Some(udata) = self.udata else {
             return Ok(0);
         };
+        let place = self
+            .mappings
+            .iter_mut()
+            .find(|it| it.is_none())
+            .ok_or(ENOSPC)?;
         let (c, size, words) = (Opaque::zeroed(), words.size(), words.clone());
         let entry = KBox::into_raw(KBox::new(Entry { c, words }, GFP_KERNEL)?);
         let raw: *mut bindings::rdma_user_mmap_entry = entry.cast();
@@ -110,7 +118,7 @@ impl Caller {
         // SAFETY: `entry` is from `into_raw`, and `ib_core` keeps no pointer to it after a failure.
         inserted.inspect_err(|_| drop(unsafe { KBox::from_raw(entry) }))?;
         // INVARIANT: It was just inserted, in the context that our own invariant speaks of.
-        self.mappings.push(Mapping(entry), GFP_KERNEL)?;
+        *place = NonNull::new(entry).map(Mapping);
         // SAFETY: The mapping keeps the entry, and only inserting it sets this field.
         Ok((unsafe { (*raw).start_pgoff } as u64) << PAGE_SHIFT)
     }

@@ -2,7 +2,7 @@
 
 //! Handles by which a driver raises events on objects that their consumer may destroy at any time.
 
-use super::caller::Mapping;
+use super::caller::Mappings;
 use crate::{
     bindings,
     prelude::*, //
@@ -36,7 +36,7 @@ pub struct Handle<C> {
     unused: Completion,
     /// What a process may map of the object. Its destruction empties this.
     #[pin]
-    pub(super) mappings: Mutex<KVec<Mapping>>,
+    pub(super) mappings: Mutex<Mappings>,
 }
 
 // SAFETY: `ib_core` lets a provider call an object's handlers from any thread, and `raw` is used
@@ -56,11 +56,11 @@ impl<C> Handle<C> {
     pub(super) fn new(raw: *mut C) -> Result<Arc<Self>> {
         // INVARIANT: There are no users.
         let handle = pin_init!(Self {
-                    raw,
-                    users: Refcount::new(0),
-                    unused <- Completion::new(),
-        mappings <- new_mutex!(KVec::new()),
-                });
+            raw,
+            users: Refcount::new(0),
+            unused <- Completion::new(),
+            mappings <- new_mutex!(Mappings::default()),
+        });
         Arc::pin_init(handle, GFP_KERNEL)
     }
 

@@ -125,7 +125,7 @@ pub(super) unsafe extern "C" fn destroy_queue<C, T>(
     let handle = &unsafe { Queue::<C, T>::data(raw) }.handle;
     // SAFETY: `create_queue` has activated the handle, and `ib_core` destroys a queue once.
     unsafe { handle.revoke() };
-    *handle.mappings.lock() = KVec::new();
+    *handle.mappings.lock() = Default::default();
     // SAFETY: The consumer has given the queue up, and `revoke` has waited for its handlers.
     unsafe { Queue::<C, T>::destroy(raw) };
     0

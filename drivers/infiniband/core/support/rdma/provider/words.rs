@@ -29,7 +29,10 @@ use kernel::{
         NumaNode, //
     },
     mm::virt::VmaNew,
-    page::PAGE_SIZE,
+    page::{
+        Page,
+        PAGE_SIZE, //
+    },
     sync::atomic::{
         atomic_load,
         atomic_store,
@@ -78,6 +81,8 @@ struct LateFree {
 }
 
 impl Worker for LateFree {
+    type Timing = Prompt;
+
     fn job(&self) -> &Job<Self> {
         &self.job
     }
@@ -86,6 +91,16 @@ impl Worker for LateFree {
         // SAFETY: By the type invariant the allocation is ours.
         unsafe { bindings::kvfree(this.address as *const c_void) };
     }
+}
+
+/// Where an array's memory is from.
+enum Backing {
+    /// [`KVmalloc`]. No process can map it.
+    Private,
+    /// One page, which spares a small array the cost of an area in the kernel's address space.
+    Page(Page),
+    /// [`Vmalloc`].
+    Area(Arc<LateFree>),
 }
 
 /// An array of words, zero at first, that can change under its reader.
@@ -97,8 +112,9 @@ impl Worker for LateFree {
 ///
 /// # Invariants
 ///
-/// `start` points to `len` words that this value owns. They are from [`Vmalloc`], with the rest of
-/// their last page zeroed, if `late_free` is set, and otherwise from either allocator.
+/// `start` points to `len` words that this value owns. They are from where `backing` says, and
+/// unless that is private the rest of their last page is zeroed. While `new` runs, a private array
+/// may be from [`Vmalloc`].
 ///
 /// # Examples
 ///
@@ -114,7 +130,7 @@ impl Worker for LateFree {
 pub struct SharedWords {
     start: NonNull<u64>,
     len: usize,
-    late_free: Option<Arc<LateFree>>,
+    backing: Backing,
 }
 
 // SAFETY: The value owns its allocation, and both allocators let any thread free one.
@@ -127,15 +143,27 @@ impl SharedWords {
     pub fn new(len: usize, mappable: bool) -> Result<Self> {
         let layout = Layout::array::<u64>(len).map_err(|_| ENOMEM)?;
         let node = NumaNode::NO_NODE;
+        let accounted = GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOWARN;
+        if mappable && layout.size() <= PAGE_SIZE {
+            let page = Page::alloc_page(accounted)?;
+            // SAFETY: The page is ours. It is not in high memory, so it has an address.
+            let start = NonNull::new(unsafe { bindings::frag_page_address(page.as_ptr()) });
+            // INVARIANT: The words fit the page, which is zeroed.
+            return Ok(Self {
+                start: start.ok_or(ENOMEM)?.cast(),
+                len,
+                backing: Backing::Page(page),
+            });
+        }
         let start = match mappable {
-            true => Vmalloc::alloc(layout, GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOWARN, node),
+            true => Vmalloc::alloc(layout, accounted, node),
             false => KVmalloc::alloc(layout, GFP_KERNEL | __GFP_ZERO, node),
         };
         // INVARIANT: They were just allocated, and `vmalloc()` zeroes whole pages.
         let mut this = Self {
             start: start?.cast(),
             len,
-            late_free: None,
+            backing: Backing::Private,
         };
         if mappable {
             let queue = FREEING.get().ok_or(ENODEV)?;
@@ -143,7 +171,7 @@ impl SharedWords {
                 address: this.start.as_ptr() as usize,
                 job <- new_job!(&queue),
             });
-            this.late_free = Some(Arc::pin_init(late_free, GFP_KERNEL)?);
+            this.backing = Backing::Area(Arc::pin_init(late_free, GFP_KERNEL)?);
         }
         Ok(this)
     }
@@ -193,14 +221,15 @@ impl SharedWords {
 
     /// Fills a new mapping with the pages. It takes its own references to them.
     pub(super) fn map_into(&self, vma: &VmaNew) -> Result {
-        if self.late_free.is_none() {
-            return Err(EINVAL);
-        }
         vma.set_dontexpand();
         vma.set_dontdump();
         let vma = vma.set_mixedmap();
-        // SAFETY: By the type invariant this is a whole `Vmalloc` allocation, which `self` keeps.
-        let pages = unsafe { VmallocPageIter::new(self.start.cast(), self.size()) };
+        let pages = match &self.backing {
+            Backing::Private => return Err(EINVAL),
+            Backing::Page(page) => return vma.vm_insert_page(vma.start(), page),
+            // SAFETY: By the type invariant this is a whole `Vmalloc` allocation, which we keep.
+            Backing::Area(_) => unsafe { VmallocPageIter::new(self.start.cast(), self.size()) },
+        };
         let addresses = (vma.start()..vma.end()).step_by(PAGE_SIZE);
         addresses
             .zip(pages)
@@ -212,10 +241,11 @@ impl Drop for SharedWords {
     fn drop(&mut self) {
         // SAFETY: It has no requirements.
         let is_atomic = unsafe { bindings::in_interrupt() };
-        match &self.late_free {
+        match &self.backing {
+            Backing::Page(_) => {}
             _ if self.len == 0 => {}
             // INVARIANT: This is the only call, and it gives the words up.
-            Some(late_free) if is_atomic => late_free.job.schedule(late_free),
+            Backing::Area(late_free) if is_atomic => late_free.job.schedule(late_free),
             // SAFETY: By the type invariant the words are ours, and are from `vmalloc()` or
             // `kvmalloc()`, since they are not empty. `kvfree()` takes either.
             _ => unsafe { bindings::kvfree(self.start.as_ptr().cast()) },

@@ -101,12 +101,15 @@ pub(crate) trait Queues {
     fn complete(&mut self, completion: &Completion) -> Result<(), Overflow>;
 }
 
-/// Provides a stream's two queues and its spool.
+/// Provides a stream's two queues, its buffers and its spool.
 pub(crate) trait Storage {
     type Slots<T>: DerefMut<Target = [T]>;
+    type Buffers: DerefMut<Target = Buffers>;
     type Spool: Spool;
 
     fn slots<T: Clone + Default>(count: usize) -> Option<Self::Slots<T>>;
+    /// Returns buffers for at least `elements`, or for the most that a request can have.
+    fn buffers(elements: usize) -> Option<Self::Buffers>;
 }
 
 /// Why an FPDU was not sent.
@@ -222,16 +225,22 @@ struct Ledger<S: Storage> {
 /// One connection's data path.
 pub(crate) struct Stream<S: Storage> {
     ledger: Ledger<S>,
-    sender: send::Sender,
+    sender: send::Sender<S>,
     deframer: Deframer<S::Spool>,
-    receiver: receive::Receiver,
+    receiver: receive::Receiver<S>,
     /// Whether the deframer's last header is what ended the stream.
     refused_segment: bool,
 }
 
 impl<S: Storage> Stream<S> {
-    /// Returns `None` if there is no memory.
-    pub(crate) fn new(terms: &Agreement, crc32c: Crc32c) -> Option<Self> {
+    /// Returns `None` if there is no memory. The elements are those that fit a slot of each ring.
+    pub(crate) fn new(
+        terms: &Agreement,
+        send_elements: usize,
+        receive_elements: usize,
+        crc32c: Crc32c,
+    ) -> Option<Self> {
+        let (sends, receives) = (S::buffers(send_elements)?, S::buffers(receive_elements)?);
         let (ird, ord) = (terms.depths.ird, terms.depths.ord);
         let issued = match usize::from(ord) {
             0 => 0,
@@ -251,9 +260,14 @@ impl<S: Storage> Stream<S> {
                 send_status: Status::Flushed,
                 receive_status: Status::Flushed,
             },
-            sender: send::Sender::new(Framer::new(terms.framing, crc32c), terms, rtr_to_send),
+            sender: send::Sender::new(
+                Framer::new(terms.framing, crc32c),
+                terms,
+                rtr_to_send,
+                sends,
+            ),
             deframer: Deframer::new(terms.framing, crc32c),
-            receiver: receive::Receiver::new(empty_send_due, terms.extensions),
+            receiver: receive::Receiver::new(empty_send_due, terms.extensions, receives),
             refused_segment: false,
         })
     }

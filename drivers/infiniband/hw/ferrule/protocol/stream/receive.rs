@@ -36,7 +36,6 @@ use crate::protocol::{
         HAS_READ_REQUEST, //
     },
     work::{
-        Buffers,
         Completion,
         Opcode,
         Receive,
@@ -44,7 +43,7 @@ use crate::protocol::{
     }, //
 };
 
-pub(super) struct Receiver {
+pub(super) struct Receiver<S: Storage> {
     /// The segment that is arriving, moved on past the payload that has been placed.
     segment: Segment,
     /// Its payload that is still to come.
@@ -53,7 +52,7 @@ pub(super) struct Receiver {
     /// The buffer of the Send that is arriving, and the bytes that its segments have announced.
     buffer: Option<Receive>,
     send_len: usize,
-    buffers: Buffers,
+    buffers: S::Buffers,
     /// A message that finds no receive waits for one.
     pub(super) is_patient: bool,
     /// The bytes of the Write that is arriving, and of the last one, for Immediate Data to report.
@@ -73,15 +72,15 @@ pub(super) struct Receiver {
     pub(super) traffic: Traffic,
 }
 
-impl Receiver {
-    pub(super) fn new(empty_send_due: bool, has_extensions: bool) -> Self {
+impl<S: Storage> Receiver<S> {
+    pub(super) fn new(empty_send_due: bool, has_extensions: bool, buffers: S::Buffers) -> Self {
         Self {
             segment: Segment::Write(Place::default()),
             left: 0,
             last: false,
             buffer: None,
             send_len: 0,
-            buffers: Buffers::default(),
+            buffers,
             is_patient: true,
             write_len: 0,
             last_write_len: 0,
@@ -102,7 +101,7 @@ impl Receiver {
     }
 
     #[inline]
-    pub(super) fn placer<'a, S: Storage, Q: Queues, M: Memory>(
+    pub(super) fn placer<'a, Q: Queues, M: Memory>(
         &'a mut self,
         ledger: &'a mut Ledger<S>,
         queues: &'a mut Q,
@@ -119,7 +118,7 @@ impl Receiver {
 
 /// A [`Receiver`] with everything that it works on.
 pub(super) struct Placer<'a, S: Storage, Q, M> {
-    rx: &'a mut Receiver,
+    rx: &'a mut Receiver<S>,
     ledger: &'a mut Ledger<S>,
     queues: &'a mut Q,
     memory: &'a M,

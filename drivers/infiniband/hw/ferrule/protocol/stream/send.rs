@@ -39,7 +39,6 @@ use crate::protocol::{
     },
     terminate::Cause,
     work::{
-        Buffers,
         Completion,
         Opcode,
         Operation,
@@ -99,7 +98,7 @@ impl From<Unsent> for Failure {
     }
 }
 
-pub(super) struct Sender {
+pub(super) struct Sender<S: Storage> {
     cursor: Cursor,
     turn: Turn,
     ord: u16,
@@ -107,7 +106,7 @@ pub(super) struct Sender {
     rtr: Option<Rtr>,
     /// Taken off the send queue, but not yet sent in full.
     request: Option<SendRequest>,
-    buffers: Buffers,
+    buffers: S::Buffers,
     /// The request's Write has gone, and its Immediate Data has yet to.
     is_written: bool,
     /// The send queue was empty at the last look, so a doorbell announces the next request.
@@ -118,8 +117,13 @@ pub(super) struct Sender {
     response_msn: Msn,
 }
 
-impl Sender {
-    pub(super) fn new(framer: Framer, terms: &Agreement, rtr: Option<Rtr>) -> Self {
+impl<S: Storage> Sender<S> {
+    pub(super) fn new(
+        framer: Framer,
+        terms: &Agreement,
+        rtr: Option<Rtr>,
+        buffers: S::Buffers,
+    ) -> Self {
         Self {
             cursor: Cursor::new(framer, terms.extensions),
             turn: Turn::Request,
@@ -127,7 +131,7 @@ impl Sender {
             has_extensions: terms.extensions,
             rtr,
             request: None,
-            buffers: Buffers::default(),
+            buffers,
             is_written: false,
             drained: false,
             has_used_rfc_7306: false,
@@ -151,7 +155,7 @@ impl Sender {
         self.request.map(|it| it.completion(&self.buffers, status))
     }
 
-    pub(super) fn has_work<S: Storage>(&self, ledger: &Ledger<S>) -> bool {
+    pub(super) fn has_work(&self, ledger: &Ledger<S>) -> bool {
         !ledger.asked.is_empty()
             || match &self.request {
                 Some(request) => self.may_start(request, ledger),
@@ -159,7 +163,7 @@ impl Sender {
             }
     }
 
-    fn may_start<S: Storage>(&self, request: &SendRequest, ledger: &Ledger<S>) -> bool {
+    fn may_start(&self, request: &SendRequest, ledger: &Ledger<S>) -> bool {
         let is_answered = request.operation.is_answered();
         ledger.issued.is_empty()
             || !(request.fenced
@@ -167,7 +171,7 @@ impl Sender {
                 || (is_answered && ledger.reads >= self.ord))
     }
 
-    pub(super) fn transmit<S: Storage, M: Memory>(
+    pub(super) fn transmit<M: Memory>(
         &mut self,
         ledger: &mut Ledger<S>,
         queues: &mut impl Queues,
@@ -190,7 +194,7 @@ impl Sender {
 
     /// Sends one message, if any is ready.
     #[inline]
-    fn next_message<S: Storage, M: Memory>(
+    fn next_message<M: Memory>(
         &mut self,
         ledger: &mut Ledger<S>,
         queues: &mut impl Queues,
@@ -228,7 +232,7 @@ impl Sender {
     }
 
     #[cold]
-    fn send_rtr<S: Storage, M: Memory>(
+    fn send_rtr<M: Memory>(
         &mut self,
         rtr: Rtr,
         ledger: &mut Ledger<S>,
@@ -407,7 +411,7 @@ impl Sender {
 
     /// Carries out `self.request`, and completes it unless it has to wait for an answer.
     #[inline]
-    fn execute<S: Storage, M: Memory>(
+    fn execute<M: Memory>(
         &mut self,
         ledger: &mut Ledger<S>,
         queues: &mut impl Queues,

@@ -37,7 +37,7 @@ def print_profile(row: cost.Row, options: argparse.Namespace) -> None:
             use_cms("stock")
         nodes = cost.prepare(setup, options.firewall)
         total = cost.count(nodes, operation, size)
-        cost.count(nodes, operation, size, RECORD + " -g" * options.callees, times=4)
+        cost.count(nodes, operation, size, RECORD + " -g" * options.callees, times=10)
         print(f"{row.name}, {setup.name}: {total} instructions")
         for keys, limit in ("dso", 8), ("dso,symbol", options.lines):
             report = MAIN.run(

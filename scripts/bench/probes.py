@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 
 from lib.host import MAIN, Process
-from lib.kernel import kernel_memory
 from lib.ktap import scope
 from lib.paths import idle_connections
 from lib.rdma import Node, free_port, wait_for_listener
@@ -98,15 +97,6 @@ def set_up_time(client: Node, server: Node, count: int) -> float:
     with scope():
         connect(client, server, WARM_UP)
     return connect(client, server, count)
-
-
-def memory_per_connection(client: Node, server: Node, count: int) -> float:
-    """KiB of slab and vmalloc memory for both ends of an idle connection."""
-    # The first ones also pay for worker threads and tables.
-    connect(client, server, count)
-    before = kernel_memory()
-    connect(client, server, count)
-    return float(kernel_memory() - before) / count
 
 
 def cmtime(client: Node, server: Node, count: int, with_qps: bool) -> float:

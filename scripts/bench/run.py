@@ -11,9 +11,9 @@ from pathlib import Path
 
 import probes
 import report
-from lib.host import MAIN
-from lib.kernel import set_value, use_cms
-from lib.ktap import scope
+from lib.kernel import use_cms
+from lib.ktap import defer, scope
+from lib.paths import memory_per_connection
 from lib.rdma import Node, guest_pair, veth_pair
 from probes import Probe
 
@@ -32,17 +32,25 @@ class Measure:
     is_timed: bool = True
 
 
-def on(
-    kind: str | None, probe: Probe, mtu: int = 1500, cms: str = "rust", crc: bool = True
-) -> Round:
+def without_crc(probe: Probe) -> Probe:
+    """Returns the probe with Ferrule's CRC off. It is used if either end asks for it."""
+
+    def run(client: Node, server: Node) -> float:
+        path = "/sys/module/iw_ferrule/parameters/crc"
+        for node in client, server:
+            defer(node.host.run, f"echo {node.host.run(f'cat {path}').strip()} >{path}")
+            node.host.run(f"echo 0 >{path}")
+        return probe(client, server)
+
+    return run
+
+
+def on(kind: str | None, probe: Probe, mtu: int = 1500, cms: str = "rust") -> Round:
     """Returns a round of the probe over veth, between new devices of that kind."""
 
     def run() -> float:
         if cms != "rust":
             use_cms(cms)
-        if not crc:
-            MAIN.run("modprobe iw_ferrule")
-            set_value("/sys/module/iw_ferrule/parameters/crc", 0)
         return probe(*veth_pair(kind, kind, mtu))
 
     return run
@@ -60,22 +68,28 @@ def against_c(probe: Probe) -> dict[str, Round]:
     return {"Rust": on("rxe", probe), "C": on("rxe", probe, cms="stock")}
 
 
-def bandwidths(probe: Probe, tcp: Probe, mtu: int = 1500) -> dict[str, Round]:
-    """Ferrule has its CRC on by default, and siw has its off."""
-    no_crc = on("ferrule", probe, mtu, crc=False)
-    return {**against_siw(probe, mtu), "no CRC": no_crc, "TCP": on(None, tcp, mtu)}
+def bandwidths(
+    name: str, probe: Probe, tcp: Probe, no_crc_target: float, mtu: int = 1500
+) -> Iterator[Measure]:
+    """Ferrule has its CRC on by default, and siw has its off. Emulation makes the CRC slow."""
+    series = against_siw(probe, mtu)
+    yield Measure(name, "MiB/s", {**series, "TCP": on(None, tcp, mtu)}, 1, mtu)
+    series["ferrule"] = on("ferrule", without_crc(probe), mtu)
+    yield Measure(f"{name}, no CRC", "MiB/s", series, no_crc_target, mtu)
 
 
 def data_path() -> Iterator[Measure]:
-    tcp, writes = probes.tcp_bandwidth, partial(probes.bandwidth, program="ib_write_bw")
+    tcp = probes.tcp_bandwidth
     for program in "ib_write_bw", "ib_read_bw", "ib_send_bw":
-        series = bandwidths(partial(probes.bandwidth, program=program), tcp)
-        yield Measure(f"{program}, MTU 1500", "MiB/s", series, 1)
-    yield Measure("ib_write_bw, MTU 9000", "MiB/s", bandwidths(writes, tcp, 9000), 1, 9000)
-    series = bandwidths(probes.bandwidth_of_eight, partial(tcp, connections=8))
-    yield Measure("ib_write_bw, 8 connections", "MiB/s", series, 1)
-    series = {kind: between_guests(kind, writes) for kind in ("ferrule", "siw")}
-    yield Measure("ib_write_bw, two guests", "MiB/s", series, 1)
+        probe = partial(probes.bandwidth, program=program)
+        for mtu, target in (1500, 5), (9000, 1.5):
+            yield from bandwidths(f"{program}, MTU {mtu}", probe, tcp, target, mtu)
+        siw = between_guests("siw", probe)
+        for label, ours, target in ("", probe, 1), (", no CRC", without_crc(probe), 1.5):
+            series = {"ferrule": between_guests("ferrule", ours), "siw": siw}
+            yield Measure(f"{program}, two guests{label}", "MiB/s", series, target)
+    eight = partial(tcp, connections=8)
+    yield from bandwidths("ib_write_bw, 8 connections", probes.bandwidth_of_eight, eight, 5)
     for program in "ib_send_lat", "ib_read_lat":
         series = against_siw(partial(probes.latency, program=program))
         yield Measure(f"{program}, 64 B", "us", series, 1.15, lower_is_better=True)
@@ -106,7 +120,7 @@ def connections() -> Iterator[Measure]:
         yield Measure(f"cmtime on rxe, {label} QPs", "ms", series, 1, lower_is_better=True)
     series = against_siw(lambda client, server: 1000 / probes.set_up_time(client, server, 1000))
     yield Measure("iWARP set-up", "connections/s", series, 1)
-    memory = partial(probes.memory_per_connection, count=1000)
+    memory = partial(memory_per_connection, count=1000)
     for kind, peers in ("ferrule", against_siw(memory)), ("rxe", against_c(memory)):
         yield Measure(
             f"memory per connection, {kind}",

@@ -480,6 +480,42 @@ mod tests {
         Ok(())
     }
 
+    #[pin_data]
+    struct Repeater {
+        #[pin]
+        job: Job<Self>,
+        ran: Atomic<u32>,
+    }
+
+    impl Worker for Repeater {
+        type Timing = Prompt;
+
+        fn job(&self) -> &Job<Self> {
+            &self.job
+        }
+
+        fn run(this: Arc<Self>) {
+            this.ran.add(1, Relaxed);
+            this.job.schedule(&this);
+        }
+    }
+
+    #[test]
+    fn stop_ends_a_prompt_job_that_schedules_itself() -> Result {
+        let queue = WorkQueue::new(c"probe", Kind::Unbound)?;
+        let handle = &queue;
+        let repeater = pin_init!(Repeater { job <- new_job!(handle), ran: Atomic::new(0) });
+        let repeater = Arc::pin_init(repeater, GFP_KERNEL)?;
+        repeater.job.schedule(&repeater);
+        queue.flush();
+        repeater.job.stop();
+        let runs = repeater.ran.load(Relaxed);
+        drop(queue);
+        assert!(runs > 0 && repeater.ran.load(Relaxed) == runs);
+        assert!(Arc::into_unique_or_drop(repeater).is_some());
+        Ok(())
+    }
+
     #[test]
     fn job_may_outlive_its_queue() -> Result {
         let (queue, probe) = probe()?;

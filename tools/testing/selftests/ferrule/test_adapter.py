@@ -75,7 +75,7 @@ NAMESPACE_OBSTACLES = {
 }
 
 
-@case(each=NAMESPACE_OBSTACLES, debug=True)
+@case(each=NAMESPACE_OBSTACLES)
 def link_add_says_why_it_gets_no_namespace(cause):
     host, log = Namespace("engineless"), KernelLog()
     host.ip("link add eth0 type dummy")
@@ -88,7 +88,7 @@ def link_add_says_why_it_gets_no_namespace(cause):
     add_device(host, "ferrule", "eth0")
 
 
-@case(debug=True)
+@case()
 def host_tcp_flows_beside_rdma_and_sees_none_of_it():
     rig = Rig()
     flow = tcp_flow(rig.plain.host, tcp_listener(rig.node.host, rig.node.ip4), rig.node.ip4)

@@ -131,7 +131,8 @@ USUAL = [(traffic, delete_port), (connects, delete_link), (traffic, unload_modul
 OTHERS = [each for each in itertools.product([traffic, connects], TEARDOWNS) if each not in USUAL]
 
 
-@case(each=USUAL, debug=True, timeout=3600)
+@case(each=USUAL[:1], timeout=3600)
+@case(each=USUAL[1:], debug=True, timeout=3600)
 @case(each=OTHERS, long=True, timeout=3600)
 def taken_away_under(load, teardown):
     for _ in range(REPEATS):

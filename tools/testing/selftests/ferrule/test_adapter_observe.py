@@ -172,7 +172,7 @@ def redirect_from_beyond_the_link_is_counted():
     equal(taken(), 0, "redirects passed to the host")
 
 
-@case(debug=True)
+@case()
 def tables_traces_and_log_follow_a_rename():
     rig = Rig(nodes=veth_pair(None, "ferrule"))
     node, old = rig.node, rig.node.device

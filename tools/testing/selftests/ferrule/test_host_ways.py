@@ -47,7 +47,7 @@ def packets(host, name):
     ]
 
 
-@case(each=[(4, 3)], debug=True)
+@case(each=[(4, 3)])
 @case(each=[(4, 50), (6, 50)], long=True, timeout=900)
 def connection_changes_ways_under_verified_traffic(family, rounds):
     client, server = nodes = veth_pair("ferrule", "ferrule")
@@ -273,7 +273,7 @@ def second_port_in_one_ipv6_subnet_is_usable():
         check_sends(*connect_apps(*reversed(apps), second.ip6))
 
 
-@case(debug=True)
+@case()
 def connection_outlives_its_vlan():
     nodes = veth_pair("ferrule", "ferrule")
 

@@ -53,7 +53,7 @@ def answer_path_query(port):
     port.send_mad(bytes(response), lid=1)
 
 
-@case(debug=True)
+@case()
 def srp_login_reaches_srpt_and_its_refusal_comes_back():
     load("ib_srp", "ib_srpt")
     port, log = MockPort(), KernelLog()

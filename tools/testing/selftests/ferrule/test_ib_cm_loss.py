@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from lib.cm_peer import expect_no_ids
 from lib.host import Namespace
 from lib.ib_cm_wire import Kind, Message
-from lib.ktap import case, defer, equal, main, shared, wait_until
+from lib.ktap import DEBUG_KERNEL, LONG, case, defer, equal, main, shared, wait_until
 from lib.rdma import Node, free_port
 from lib.ucma import Channel, Event, ip_address, service_id
 
@@ -20,7 +20,8 @@ CONNECT, DISCONNECT = ("REQ", "REP", "RTU"), ("DREQ", "DREP")
 FAULTS = "drop", "duplicate", "replay"
 MATRIX = [
     (fault, message, closer)
-    for fault in FAULTS
+    # The quick suite on the debug kernel takes only the fault that makes timers run.
+    for fault in (FAULTS[:1] if DEBUG_KERNEL and not LONG else FAULTS)
     for message in CONNECT + DISCONNECT
     for closer in (["client"] if message in CONNECT else ["client", "server"])
 ]

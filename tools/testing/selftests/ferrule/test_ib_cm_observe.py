@@ -194,7 +194,7 @@ def a_blocked_handler_fills_only_an_inbox():
     equal(trace.lines(), ["icm_handler_err: unhandled event=REQ_RECEIVED"])
 
 
-@case(debug=True)
+@case()
 def each_counter_file_counts_its_own_message():
     port = MockPort()
     expected = {kind.name.lower(): times for times, kind in enumerate(Kind, 1)}

@@ -407,7 +407,7 @@ def ud_owners_datagrams_follow(move, tracking):
     note(f"{queries()} queries")
 
 
-@case(debug=True)
+@case()
 def rc_connection_ends_when_its_peer_has_a_new_lid():
     subnet = the_subnet()
     ids = connect(subnet[CLIENT], subnet[SERVER])

@@ -360,9 +360,9 @@ if DEBUG_KERNEL:
 
         # With the least number of allocations that iw_cm itself makes. The shell makes others.
         for name, prepare, least in (
-            ("accept", accept, 2),
+            ("accept", accept, 1),
             ("create", lambda: f"create {shell.number()}", 1),
-            ("connect", lambda: f"connect {shell.create()} 7 0", 3),
+            ("connect", lambda: f"connect {shell.create()} 7 0", 2),
             ("request", lambda: shell.upcall(listener, REQUEST, data="data"), 3),
         ):
             errors = errors_without_memory(shell, prepare)

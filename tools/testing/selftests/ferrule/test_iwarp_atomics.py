@@ -21,7 +21,7 @@ def value_of(region):
     return struct.unpack("Q", region.read())[0]
 
 
-@case(debug=True)
+@case()
 def operations_return_the_old_value():
     near, far = connected()
     result, target = near.app.region(8), word(far.app, ALL_BITS)

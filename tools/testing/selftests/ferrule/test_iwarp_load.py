@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 # SPDX-License-Identifier: GPL-2.0
-"""ferrule among clients that never speak, and processes that are killed."""
+"""ferrule among clients that never speak, processes that are killed, and idle connections."""
 
 import errno
 import json
@@ -11,8 +11,9 @@ import time
 
 from lib.host import MAIN
 from lib.iwarp import Rig, configure, counter, link
-from lib.kernel import KernelLog, meminfo
-from lib.ktap import REPEATS, case, equal, main, note, scope, wait_until
+from lib.kernel import KernelLog, meminfo, use_cms
+from lib.ktap import DEBUG_KERNEL, REPEATS, case, equal, main, note, scope, wait_until
+from lib.paths import memory_per_connection
 from lib.rdma import free_port, rping, veth_pair, wait_for_listener
 
 # Connections of one listener that have not yet been accepted.
@@ -98,6 +99,21 @@ def killed_during(workload, victim):
                 processes.popitem()[1].wait_for("DISCONNECT EVENT")
     wait_until(lambda: [resources(client), resources(server)] == before, "the objects to go")
     rping(client, server)
+
+
+# The debug kernel's structures have other sizes.
+if not DEBUG_KERNEL:
+
+    @case(long=True, timeout=600)
+    def idle_connection_takes_at_most_a_tenth_more_memory_than_siws():
+        kibibytes = {}
+        for kind in "ferrule", "siw":
+            with scope():
+                if kind == "siw":
+                    use_cms("stock")
+                kibibytes[kind] = memory_per_connection(*veth_pair(kind, kind), 2000)
+        note(kibibytes)
+        assert kibibytes["ferrule"] <= 1.1 * kibibytes["siw"]
 
 
 main()

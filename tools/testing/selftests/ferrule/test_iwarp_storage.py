@@ -42,8 +42,8 @@ def nvme_resets_under_io():
     equal(set(io.wait().split()), {"verified"}, "the output")
 
 
-@case(each=[("ferrule", "ferrule", 64)])
-@case(long=True, each=[("ferrule", "siw", 8), ("siw", "ferrule", 8)])
+@case(each=[("ferrule", "ferrule", 8)])
+@case(long=True, each=[("ferrule", "ferrule", 64), ("ferrule", "siw", 8), ("siw", "ferrule", 8)])
 def nfs(client_kind, server_kind, mebibytes):
     client, server = main_pair(client_kind, server_kind)
     write_and_compare(client, server, nfs_mount(client, server) / "file", mebibytes)

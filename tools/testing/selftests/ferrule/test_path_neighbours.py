@@ -102,7 +102,7 @@ def idle_roce_peers_leave_room_and_their_announced_moves_are_followed(family, co
     check_room()
 
 
-@case(each=[4], debug=True)
+@case(each=[4])
 @case(each=[6], long=True)
 def idle_offloaded_connection_leaves_its_neighbour_to_the_collector(family):
     site = Site("ferrule", ["neighbour"])

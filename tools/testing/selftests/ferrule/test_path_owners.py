@@ -73,7 +73,7 @@ def follows_each_move(site, family, server, moves_told):
     equal(moves_told(), len(moves), "events")
 
 
-@case(each=[("path_ud_owner", 4), ("path_rc_owner", 6)], debug=True)
+@case(each=[("path_ud_owner", 4), ("path_rc_owner", 6)])
 def sample_follows_its_peer(program, family):
     site = the_site()
     server, port = start_server(program, site.remote, family)

@@ -37,7 +37,7 @@ def unknown_neighbour_resolves_before_the_timeout():
     assert time.monotonic() - started < RESOLVE_MS / 1000 * 0.9
 
 
-@case(debug=True)
+@case()
 def new_device_works_although_a_wildcard_listen_fails_on_it():
     client, server = veth_pair("siw", None)
     port, log = free_port(), KernelLog()

@@ -10,14 +10,14 @@ from lib.rdma import rping
 PAIRS = [("ferrule", "ferrule"), ("ferrule", "siw"), ("siw", "ferrule"), ("siw", "siw")]
 
 
-@case(debug=True, each=[(*PAIRS[0], 6), *((*pair, 4) for pair in PAIRS)])
+@case(each=[(*PAIRS[0], 6), *((*pair, 4) for pair in PAIRS)])
 @case(long=True, each=[(*pair, 6) for pair in PAIRS[1:]])
 def across_a_link(client_kind, server_kind, family):
     rping(*link(client_kind, server_kind), family)
     assert is_ours("iw_cm")
 
 
-@case(debug=True, each=[4])
+@case(each=[4])
 @case(long=True, each=[6])
 def on_one_host(family):
     node, _ = link("ferrule", "ferrule")

@@ -54,6 +54,7 @@ use crate::{
         window::Binding,
         work::{
             Arming,
+            Buffers,
             BuffersFor,
             Completion,
             Opcode,
@@ -244,8 +245,8 @@ fn entries_have_the_layout_of_the_user_abi() {
     entry[..3].copy_from_slice(&[9, 9 << 32, 0xabcd_0000_0007]);
     // length; count; unused; address; length, lkey
     entry[23..28].copy_from_slice(&[64, 1 << 32, 0, 0x1000, 0x0077_0000_0040]);
-    let mut buffers = <BuffersFor>::default();
-    let request = rings::decode_send(&entry, Owner::Process, &mut buffers);
+    let buffers: &mut Buffers = &mut <BuffersFor>::default();
+    let request = rings::decode_send(&entry, Owner::Process, buffers);
     let operation = Operation::Send(Extra::Invalidate(0xabcd));
     assert_eq!(
         request,

@@ -13,7 +13,7 @@ from .rdma import free_port, veth_pair
 COUNTING = bool(os.environ.get("FERRULE_COUNTING"))
 LARGE = 65536
 # A run lasts for several timer ticks, and for many cycles of TCP's acknowledgements.
-REPEATS = {64: 2000, LARGE: 300, 1: 100}
+REPEATS = {64: 800, LARGE: 120, 1: 50}
 FIREWALL = (
     "filter hook input priority 0; policy drop; ct state established,related accept;"
     " ct state invalid drop; iif lo accept; tcp dport 10000-29999 accept; udp dport 4791 accept"
@@ -73,6 +73,9 @@ def prepare(setup, firewall):
     if setup.standard_fpdus:
         MAIN.run("modprobe iw_ferrule")
         set_value("/sys/module/iw_ferrule/parameters/extensions", 0)
+    if setup == C_CM:
+        # It comes with the Rust ib_cm, and the row is to compare the managers alone.
+        MAIN.run("modprobe rdma_path")
     nodes = veth_pair(setup.kind, setup.kind)
     for node in nodes if firewall else []:
         add_rules(node.host, FIREWALL)

@@ -7,7 +7,7 @@ import types
 from pathlib import Path
 
 from .gateways import Frame, Tap
-from .kernel import DEBUGFS
+from .kernel import DEBUGFS, kernel_memory
 from .ktap import equal, scope, wait_until
 from .rdma import free_port, rping_server, wait_for_listener
 
@@ -75,6 +75,15 @@ def idle_connections(client, server, count, family=4):
     for process in caller, listener:
         process.wait_for("established", 120)
     return caller, listener
+
+
+def memory_per_connection(client, server, count):
+    """Returns the KiB of kernel memory for both ends of an idle connection."""
+    # The first ones also pay for worker threads and tables.
+    idle_connections(client, server, count)
+    before = kernel_memory()
+    idle_connections(client, server, count)
+    return (kernel_memory() - before) / count
 
 
 class Pinger:

@@ -207,7 +207,7 @@ def multipath_route_spreads_connections_and_avoids_a_dead_gateway():
     site.gateways[1].host.ip("address flush dev near")
     site.retire(site.gateways[1], 4)
     gateways.tune_neighbours(site.client, 4, mcast_solicit=1, retrans_time_ms=100)
-    client.ip("neigh flush dev eth0")
+    client.flush_neighbours("dev eth0")
     client.run(f"ping -c 1 -W 0.5 {site.gateways[1].ip4}", check=False)
     for _ in range(6):
         connect()

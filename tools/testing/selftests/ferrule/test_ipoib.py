@@ -177,11 +177,11 @@ def forger_and(number, message="req"):
 
 def set_entry(host, port, has_entry, family=4):
     """Has host's table know where a port's address truly is, or not."""
-    host.host.ip(f"neigh flush dev {host.netdev}")
+    host.host.flush_neighbours(f"dev {host.netdev}")
     if has_entry:
         address = f"{port.address(family)} lladdr {lladdr(port.gid)}"
         host.host.ip(f"neigh replace {address} dev {host.netdev} nud reachable")
-        defer(host.host.ip, f"neigh flush dev {host.netdev}")
+        defer(host.host.flush_neighbours, f"dev {host.netdev}")
 
 
 @case(each=[("req", 4), ("sidr", 6)], debug=True)
@@ -370,7 +370,7 @@ def address_moves(subnet, peer):
     defer(peer.host.ip, f"address add {address} dev {peer.netdev}")
     heir.host.ip(f"address add {address} dev {heir.netdev}")
     defer(heir.host.ip, f"address delete {address} dev {heir.netdev}")
-    defer(subnet[CLIENT].host.ip, f"neigh flush dev {subnet[CLIENT].netdev}")
+    defer(subnet[CLIENT].host.flush_neighbours, f"dev {subnet[CLIENT].netdev}")
     heir.host.tool(f"arping -q -U -c 1 -w 0 -I {heir.netdev} {peer.ip4}")
     return heir
 
@@ -437,7 +437,7 @@ def arp_flux_and_a_new_manager_end_nothing():
     client, twin, sibling = subnet[CLIENT], subnet[TWIN], subnet[SIBLING]
     entry = f"{twin.ip4} dev {client.netdev}"
     client.host.ip(f"neigh replace {entry} lladdr {lladdr(twin.gid)} nud reachable")
-    defer(client.host.ip, f"neigh flush dev {client.netdev}")
+    defer(client.host.flush_neighbours, f"dev {client.netdev}")
     ids, probes = connect(client, twin, events=True), counter("solicitations")
     client.host.ip(f"neigh replace {entry} lladdr {lladdr(sibling.gid)} nud reachable")
     wait_until(probes, "the link to be asked")

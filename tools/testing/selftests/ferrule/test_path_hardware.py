@@ -92,7 +92,7 @@ def old_address_that_still_answers_does_not_overwrite_the_hosts_entry(family):
     peer, client = site.neighbour, site.client
     rping, other = Pinger(client, peer, family), gateways.new_mac()
     client.host.ip(f"neigh replace {peer.address(family)} lladdr {other} nud reachable dev eth0")
-    defer(client.host.ip, "neigh flush dev eth0")
+    defer(client.host.flush_neighbours, "dev eth0")
     wait_for_rounds(3)
     assert other in client.host.run(f"ip neigh show {peer.address(family)}") and not ended()
     rping.goes_on()

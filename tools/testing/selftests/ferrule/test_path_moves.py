@@ -152,7 +152,7 @@ def ferrule_asks_when_the_peer_falls_silent(family):
     site = site_of("ferrule")
     with pinger("ferrule", family, "neighbour").running() as rping:
         gateways.tune_neighbours(site.client, family, base_reachable_time_ms=3600_000)
-        site.client.host.ip("neigh flush dev eth0")
+        site.client.host.flush_neighbours("dev eth0")
         solicitations = counter("solicitations")
         gateways.change_peer_mac_unheard(site, family)
         rping.goes_on()

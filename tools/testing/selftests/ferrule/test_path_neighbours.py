@@ -78,14 +78,13 @@ def idle_roce_peers_leave_room_and_their_announced_moves_are_followed(family, co
         newcomer = crowd.site.add_host(f"new{len(crowd.peers)}", "near", 100 + len(crowd.peers))
         crowd.peers.append(newcomer)
         client.host.run(f"ping -c 1 -W 5 {newcomer.address(family)}")
-        client.host.ip(f"neigh flush {newcomer.address(family)}")
+        client.host.flush_neighbours(f"{newcomer.address(family)}")
 
     peers = list(crowd.peers)
     check_room()
     tune_neighbours(client, family, base_reachable_time_ms=3600_000)
     # The collector would not be as quick. An announcement does not make an entry.
-    # It gives up, with an error, if the tracker makes the probed entries again as fast.
-    client.host.run("ip neigh flush dev eth0", check=False)
+    client.host.flush_neighbours("dev eth0")
     settle()
     start = time.monotonic()
     for peer in peers:
@@ -137,7 +136,7 @@ def vanished_peers_are_not_broadcast_for_each_second():
         ],
     )
     crowd.site.switch.ip(f"link set {crowd.peers[0].taps[0]} nomaster")
-    client.host.ip("neigh flush dev eth0")
+    client.host.flush_neighbours("dev eth0")
     settle()
     settle()
     (broadcasts,) = re.findall(r"packets (\d+)", client.host.run("nft list ruleset"))
@@ -150,7 +149,7 @@ def unrelated_neighbours_start_no_sweep():
     rxe()
     site = Site("rxe", ["neighbour"])
     connect(site.client, site.neighbour)
-    defer(site.client.host.ip, "neigh flush dev eth0")
+    defer(site.client.host.flush_neighbours, "dev eth0")
     # The sweeps that follow a new device come ever more slowly.
     time.sleep(1)
     sweeps, start = counter("sweeps"), time.monotonic()

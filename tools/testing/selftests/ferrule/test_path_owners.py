@@ -142,7 +142,7 @@ def table_names_why_a_peer_is_unreachable():
 
     site.switch.ip(f"link set {peer.taps[0]} down")
     wait_for_path(peer, client, state="device-down")
-    client.host.ip(f"neigh flush {peer.ip4}")
+    client.host.flush_neighbours(f"{peer.ip4}")
     wait_for_path(client, peer, state="no-answer")
     site.switch.ip(f"link set {peer.taps[0]} up")
     wait_for_path(client, peer, state="ready", mac=peer.mac)

@@ -12,8 +12,8 @@ from .rdma import free_port, veth_pair
 
 COUNTING = bool(os.environ.get("FERRULE_COUNTING"))
 LARGE = 65536
-# A run lasts for several timer ticks, and for many cycles of TCP's acknowledgements.
-REPEATS = {64: 800, LARGE: 120, 1: 50}
+# A round lasts for several timer ticks. With a shorter warm-up plain TCP would cost 3% more.
+REPEATS = {64: 800, LARGE: 300, 1: 50}
 FIREWALL = (
     "filter hook input priority 0; policy drop; ct state established,related accept;"
     " ct state invalid drop; iif lo accept; tcp dport 10000-29999 accept; udp dport 4791 accept"

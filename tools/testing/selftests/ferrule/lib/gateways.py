@@ -51,7 +51,7 @@ def age_neighbours_quickly(node, family):
     tune_neighbours(
         node, family, base_reachable_time_ms=400, delay_first_probe_time=1, retrans_time_ms=100
     )
-    node.host.ip(f"neigh flush dev {node.netdev}")
+    node.host.flush_neighbours(f"dev {node.netdev}")
 
 
 def load_hardware_like_rxe(retarget=True):
@@ -264,9 +264,9 @@ def change_peer_mac_silently(site, family=4):
 def flush_neighbour(site, family=4):
     """The flush is all that tells the client of the peer's new address."""
     tune_neighbours(site.client, family, base_reachable_time_ms=3600_000)
-    site.client.host.ip("neigh flush dev eth0")
+    site.client.host.flush_neighbours("dev eth0")
     change_peer_mac_unheard(site, family)
-    site.client.host.ip("neigh flush dev eth0")
+    site.client.host.flush_neighbours("dev eth0")
 
 
 def replace_nexthop(site, family=4):

@@ -160,17 +160,22 @@ class Host:
     def entered(self):
         return contextlib.nullcontext()
 
-    def tool(self, command, lines=()):
+    def tool(self, command, lines=(), check=True):
         """As run(), for a netlink tool. With no shell and no sysfs to mount, it is much quicker."""
         with self.entered():
             process = Process("\n".join([command, *lines]), shlex.split(command))
         with contextlib.closing(process):
             process.send_last("".join(f"{line}\n" for line in lines))
-            return process.wait()
+            return process.wait(check=check)
 
     def ip(self, *commands):
         """Runs ip(8) commands, all in one process."""
         return self.tool("ip -batch -", commands)
+
+    def flush_neighbours(self, which):
+        """ip(8) goes on until none is left, and gives up if entries in use come back as fast."""
+        output = self.tool(f"ip neigh flush {which}", check=False)
+        assert not output or output.startswith("*** Flush not complete"), output
 
     def counters(self):
         """Returns the SNMP counters, under nstat's names, such as TcpInSegs."""
@@ -221,8 +226,8 @@ class PeerGuest(Host):
     def entered(self):
         raise TypeError("a thread cannot move to the second guest")
 
-    def tool(self, command, lines=()):
-        return self.run("\n".join([f"{command} <<'END'", *lines, "END"]))
+    def tool(self, command, lines=(), check=True):
+        return self.run("\n".join([f"{command} <<'END'", *lines, "END"]), check=check)
 
 
 def unprivileged(uid=65534):

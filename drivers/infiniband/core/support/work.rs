@@ -275,7 +275,7 @@ impl<T: Worker<ID>, const ID: u64> Job<T, ID> {
                     )
                 };
                 if T::Timing::HAS_TIMER {
-                    // SAFETY: As above, and `slot` is a `delayed_work`, as the timer's function needs.
+                    // SAFETY: As above, and it is a `delayed_work`, as the timer's function needs.
                     unsafe {
                         bindings::timer_init_key(
                             &raw mut (*slot.cast::<bindings::delayed_work>()).timer,

@@ -137,6 +137,7 @@ impl Nic {
         self.connection(tuple, scope, rcu)
     }
 
+    /// Finds one that is in a VRF, or on a VLAN with a link-local peer.
     #[inline(never)]
     fn scoped_connection<'a>(
         &'a self,
@@ -147,6 +148,7 @@ impl Nic {
         (scope != 0).then(|| self.connection(&tuple, scope, rcu))?
     }
 
+    /// Sends what [`headers::plain_v4_segment`] does not read.
     #[inline(never)]
     fn send_any<'a>(&'a self, skb: Packet<'a>, rcu: &'a rcu::Guard) -> Result<Sent> {
         let segment = headers::segment(&skb).ok_or(EPROTO)?;
@@ -168,9 +170,10 @@ impl Nic {
         else {
             return self.send_without_connection(skb, segment, rcu);
         };
-        let may_be_direct = policy(net, tuple.local.is_ipv6(), net.has_outbound_ipsec_policy(), rcu).is_empty()
-            // Such a hook may ask for the segment's user.
-            && !self.netdev.has_egress_hooks();
+        let (ipv6, has_ipsec_policy) = (tuple.local.is_ipv6(), net.has_outbound_ipsec_policy());
+        // An egress hook may ask for the segment's user.
+        let may_be_direct =
+            policy(net, ipv6, has_ipsec_policy, rcu).is_empty() && !self.netdev.has_egress_hooks();
         let review = || connection.path_changed(false);
         match connection
             .transit
@@ -236,6 +239,7 @@ impl Nic {
             && packet.is_at_last_ingress_hook(rcu)
     }
 
+    /// Takes what [`headers::plain_v4_segment`] does not read.
     #[inline(never)]
     fn take_any<'a>(&'a self, packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
         if let Some(segment) = headers::segment(&*packet) {

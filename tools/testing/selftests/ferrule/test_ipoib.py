@@ -371,7 +371,13 @@ def address_moves(subnet, peer):
     heir.host.ip(f"address add {address} dev {heir.netdev}")
     defer(heir.host.ip, f"address delete {address} dev {heir.netdev}")
     defer(subnet[CLIENT].host.flush_neighbours, f"dev {subnet[CLIENT].netdev}")
-    heir.host.tool(f"arping -q -U -c 1 -w 0 -I {heir.netdev} {peer.ip4}")
+
+    def is_heard():
+        heir.host.tool(f"arping -q -U -c 1 -w 0 -I {heir.netdev} {peer.ip4}")
+        return heir.gid.hex(":") in subnet[CLIENT].host.ip(f"neigh show {peer.ip4}")
+
+    # An announcement is lost while a port joins its groups again, after the last case's manager.
+    wait_until(is_heard, "the announcement")
     return heir
 
 

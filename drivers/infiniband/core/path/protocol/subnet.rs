@@ -57,6 +57,8 @@ pub(crate) struct Course {
     is_doubted: bool,
     /// The SA has said once that the port is gone. A new SA may not have found it yet.
     was_missing: bool,
+    /// The port that answered in place of ours at the last review.
+    claimant: Option<Gid>,
     pub(crate) news: Option<News>,
 }
 
@@ -67,6 +69,7 @@ impl Course {
             is_datagram,
             is_doubted: false,
             was_missing: false,
+            claimant: None,
             news: None,
         }
     }
@@ -94,6 +97,11 @@ impl Course {
         // With two ports in the subnet, a host answers on both, and the table may have either.
         let rival = listed.filter(|gid| *gid != self.way.gid);
         let successor = rival.filter(|gid| subnet.has_replaced(*gid, self.way.gid));
+        // After a change of manager each port is deaf until it has joined its groups again. So one
+        // that fails to answer gets a second chance.
+        if mem::replace(&mut self.claimant, successor) != successor && successor.is_some() {
+            return Ok(true);
+        }
         let is_back = self
             .news
             .is_some_and(|news| news.path.is_none_or(|it| it.way != self.way));

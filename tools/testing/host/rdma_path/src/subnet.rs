@@ -152,7 +152,15 @@ fn another_port_counts_only_when_the_old_one_has_stopped_answering() {
     let mut rig = Rig::new(false, true);
     rig.world.answering = vec![OTHER, PEER];
     assert_eq!((rig.review(), rig.world.queries.get()), (vec![], 0));
+    // One missed answer means nothing, however often it happens.
+    for _ in 0..2 {
+        rig.world.answering.pop();
+        assert_eq!(rig.doubt(), []);
+        rig.world.answering.push(PEER);
+        assert_eq!(rig.review(), []);
+    }
     rig.world.answering.pop();
+    assert_eq!(rig.review(), []);
     // The QP still reaches the port that it is connected to.
     assert_eq!(rig.review(), [moved(12, true)]);
     rig.world.ports.remove(0);

@@ -42,6 +42,10 @@ const fn is_words<K>() -> bool {
     align_of::<K>() >= align_of::<u32>()
 }
 
+const fn is_one_word<K>() -> bool {
+    is_words::<K>() && size_of::<K>() == size_of::<u32>()
+}
+
 /// # Safety
 ///
 /// `key` must point to a `K` that lives for `'a`, and [`is_words`] must hold for that type.
@@ -134,7 +138,7 @@ impl<K: Key, V: Send + Sync> RcuMap<K, V> {
                     head_offset: offset_of!(Node<K, V>, head).try_into()?,
                     automatic_shrinking: true,
                     min_size: MIN_BUCKETS,
-                    hashfn: is_words::<K>().then_some(hash_words::<K>),
+                    hashfn: (is_words::<K>() && !is_one_word::<K>()).then_some(hash_words::<K>),
                     obj_cmpfn: is_words::<K>().then_some(compare_words::<K, V>),
                     ..Default::default()
                 };
@@ -147,9 +151,16 @@ impl<K: Key, V: Send + Sync> RcuMap<K, V> {
 
     #[inline]
     fn find(&self, key: &K, _rcu: &rcu::Guard) -> *mut Node<K, V> {
-        // SAFETY: The table is initialised, `key` has `key_len` bytes, and RCU is held.
-        unsafe { bindings::rhashtable_lookup(self.table.get(), key.as_bytes().as_ptr().cast()) }
-            .cast()
+        let (table, key) = (self.table.get(), key.as_bytes().as_ptr());
+        // SAFETY: The table is initialised, `key` has `key_len` bytes, and RCU is held. A key of one
+        // word is aligned, and its table has the default hash.
+        let node = unsafe {
+            match is_one_word::<K>() {
+                true => bindings::rhashtable_lookup_word(table, key.cast()),
+                false => bindings::rhashtable_lookup(table, key.cast()),
+            }
+        };
+        node.cast()
     }
 
     /// Looks a key up.

@@ -71,8 +71,11 @@ unsafe impl Backend for SpinLockBhBackend {
 
     #[inline]
     unsafe fn assert_is_held(ptr: *mut Self::State) {
-        // SAFETY: The caller promises that the lock is initialised.
-        unsafe { bindings::spin_assert_is_held(ptr) }
+        // Without lockdep this would be a call of an empty function for each guard.
+        if cfg!(CONFIG_LOCKDEP) {
+            // SAFETY: The caller promises that the lock is initialised.
+            unsafe { bindings::spin_assert_is_held(ptr) }
+        }
     }
 }
 

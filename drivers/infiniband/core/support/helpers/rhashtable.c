@@ -24,6 +24,19 @@ void *rust_helper_rhashtable_lookup(struct rhashtable *ht, const void *key)
 	return rhashtable_lookup(ht, key, ht->p);
 }
 
+static int compare_word(struct rhashtable_compare_arg *wanted, const void *object)
+{
+	return *(const u32 *)wanted->key != *(const u32 *)(object + wanted->ht->p.key_offset);
+}
+
+/* With constant parameters, the compiler inlines the default hash and the comparison. */
+void *rust_helper_rhashtable_lookup_word(struct rhashtable *ht, const u32 *key)
+{
+	const struct rhashtable_params word = { .key_len = sizeof(*key), .obj_cmpfn = compare_word };
+
+	return rhashtable_lookup(ht, key, word);
+}
+
 int rust_helper_rhashtable_lookup_insert_fast(struct rhashtable *ht,
 					      struct rhash_head *obj)
 {

@@ -25,7 +25,6 @@ MATRIX = [
     for message in CONNECT + DISCONNECT
     for closer in (["client"] if message in CONNECT else ["client", "server"])
 ]
-STALE_CONNECTION = 10
 # Ethernet, IPv4, UDP, BTH and DETH.
 MAD_OFFSET = 14 + 20 + 8 + 12 + 8
 
@@ -82,9 +81,6 @@ class Wire:
             message = Message.decode(frame[MAD_OFFSET:])
             plan = self.plans[message.service_id if message.kind == Kind.REQ else message.remote_id]
             self.plans[message.local_id] = plan
-            # A repeated REQ has a queue of its own, and is refused if it is read in time-wait.
-            if message.kind == Kind.REJ and message.reason == STALE_CONNECTION:
-                plan.seen["stale"] += 1
             copies = plan.copies(message.kind, lambda: tap.send(frame))
         for _ in range(copies):
             tap.send(frame)
@@ -123,7 +119,7 @@ def connect_and_disconnect(wire, port, fault, message, closer, slow_client=False
         cm_id.expect(Event.TIMEWAIT_EXIT)
     equal([cm_id.pending() for cm_id in (client, server, listener)], [[], [], []], "other events")
     assert plan.seen[plan.kind] >= (2 if fault == "drop" else 1), plan.seen
-    equal(plan.seen[Kind.REJ], plan.seen["stale"], "REJs")
+    equal(plan.seen[Kind.REJ], 0, "REJs")
     client_channel.close()
     server_channel.close()
 

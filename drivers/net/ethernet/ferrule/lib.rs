@@ -18,6 +18,7 @@ pub use abstractions::tcp::{
     Behind,
     Full,
     Info,
+    Notes,
     Record,
     RxData, //
 };
@@ -43,7 +44,7 @@ pub use driver::{
         proxy::Proxy,
         Tid, //
     },
-    engine::interface::COUNTER_NAMES, //
+    engine::interface::counter_names, //
 };
 
 module! {

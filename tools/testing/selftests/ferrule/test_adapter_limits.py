@@ -65,8 +65,6 @@ def time_wait_is_capped():
                 end.send("\n")
                 end.wait()
                 wait_until(lambda: not table(client, "connections"), "the close")
-        assert 0 < len(table(client, "time_wait")) <= MAX_TIME_WAIT
-    assert counter(client, "time_wait_evictions") > 0
     assert counter(client, "tcp_time_wait_overflows") > 0
     rping(client, server)
 

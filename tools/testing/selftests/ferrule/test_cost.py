@@ -20,11 +20,13 @@ BOUNDS = {
     "Write, 64 KiB": 2.6,
     "Read, 64 KiB": 2.95,
     "Send, standard FPDUs": 3.95,
-    "Send, 64 B": 1.32,
+    "Send, 64 B": 1.16,
     "Round trip": 1.35,
     "Read, 64 B": 1.13,
     "32 Sends, one by one": 0.5,
-    "By hand: Send, 64 B": 1.06,
+    "32 Reads, one by one": 0.4,
+    "By hand: Send, 64 B": 1.03,
+    "By hand: Read, 4 KiB": 0.59,
     "By hand: Write, 64 KiB": 0.2,
     "By hand: 32 Sends, one by one": 0.55,
     "Connect, iWARP": 1.42,
@@ -55,7 +57,7 @@ if cost.COUNTING:
         cost.count(nodes, operation)
         return counter(nodes[0], "tx_held_posts")
 
-    @case(each=["send", "write", "request depth=3"])
+    @case(each=["send", "write", "read", "request depth=3"])
     def no_post_waits(operation):
         equal(held_posts(f"{operation} count=50"), 0, "posts that waited")
 
@@ -83,6 +85,20 @@ if cost.COUNTING:
         note(f"each eighth post waited for {waits} us")
         assert counter(nodes[0], "tx_held_posts") >= 30
         assert least_us <= statistics.median(waits) <= most_us
+
+    @case()
+    def a_withheld_ack_leaves_before_the_sender_repeats_itself():
+        nodes = cost.prepare(cost.FERRULE, False)
+        apps = [start_app(node) for node in nodes]
+        qp, _ = connect_apps(*apps, nodes[1].ip4)
+        local, remote = (app.region(4096) for app in apps)
+        for _ in range(20):
+            qp.post(Wr.READ, local.sge(), rkey=remote.rkey, address=remote.address)
+            qp.send_cq.next()
+            # Longer than TCP's tail loss probe takes, and shorter than its delayed ACK.
+            time.sleep(0.02)
+        assert counter(nodes[0], "tx_late_acks") >= 10
+        equal(counter(nodes[1], "tcp_retransmits"), 0, "segments sent again")
 
     @case(each=[("WRITE", "large", 1, 64 * MIB), ("READ", "standard", 4, 0)])
     @case(each=[("READ", "large", 1, 64 * MIB), ("WRITE", "standard", 16, 64 * MIB)], long=True)

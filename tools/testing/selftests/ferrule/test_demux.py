@@ -12,6 +12,7 @@ from lib.adapter import (
     SYN,
     Wire,
     accept,
+    add_rules,
     check_flows,
     host_socket,
     refused,
@@ -25,7 +26,7 @@ from lib.host import Namespace
 from lib.iwarp import QUIET_MS, Rig, connect_apps, counted, counter, start_app
 from lib.iwarp_peer import Peer
 from lib.iwarp_wire import REPLY_KEY, REQUEST_KEY, Frame, Op
-from lib.ktap import case, defer, equal, main, wait_until
+from lib.ktap import case, defer, equal, main, scope, wait_until
 from lib.rdma import free_port, second_link, veth_pair
 from lib.verbs import Cm, Wr
 
@@ -223,12 +224,30 @@ def leave_in_time_wait(rig, port):
     return caller
 
 
+@case(each=[("initiator", 1), ("responder", 1)])
+@case(each=[("responder", 7)], long=True)
+def a_repeated_fin_is_answered_in_time_wait(role, repeats):
+    """The seventh repeat comes after 25 s, and the one that is let through after 51 s."""
+    rig = own_rig()
+    session = rig.establish(role)
+    with unseen_by_host(rig.node):
+        with scope(), counted(rig.node, "cpl_close_con_rpl"):
+            session.qp.disconnect()
+            session.peer.wait_closed()
+            add_rules(rig.plain.host, "filter hook input priority 0; meta l4proto tcp drop")
+            session.peer.close()
+            rig.app.clear()
+            wait_until(lambda: not table(rig.node, "ports"), "the port's release")
+            answers = counter(rig.node, "tcp_out_segs") + repeats
+            wait_until(lambda: counter(rig.node, "tcp_out_segs") >= answers, "the answers", 90)
+        wait_until(lambda: "LAST-ACK" not in rig.plain.host.tool("ss -tan"), "the close", 60)
+
+
 @case(each=["10.0.0.2", "0.0.0.0"])
 def server_restarts_during_time_wait(address):
     rig, port = Rig(), free_port()
     with unseen_by_host(rig.node):
         caller = leave_in_time_wait(rig, port)
-        assert f"{rig.node.ip4}:{port}" in [row["local"] for row in table(rig.node, "time_wait")]
         rig.app.listen(address, port)
         # The very tuple that is in TIME-WAIT.
         again = rig.socket()
@@ -326,14 +345,6 @@ def reconnect_from_a_fixed_port_waits_for_the_close():
     peer.wait_closed()
     peer.close()
     Peer(accept(listener)).read_request()
-
-
-@case(long=True)
-def claim_ends_with_time_wait():
-    rig = own_rig()
-    leave_in_time_wait(rig, free_port())
-    assert table(rig.node, "time_wait")
-    wait_until(lambda: not table(rig.node, "time_wait"), "the end of TIME-WAIT", 90)
 
 
 @case(long=True)

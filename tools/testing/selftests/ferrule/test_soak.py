@@ -14,6 +14,7 @@ from lib.ktap import case, main, note, scope, wait_until
 
 SECONDS = int(os.environ.get("FERRULE_SOAK_SECONDS", 30))
 MOVES = gateways.move_gateway, gateways.change_gateway_mac, gateways.change_own_mac
+TIME_WAIT_S = 64
 CONNECTIONS = 50
 # What the kernel's own caches wander by.
 TOLERANCE_KIB = 1024
@@ -57,7 +58,9 @@ def soak():
     idle = objects()
 
     def rest():
-        wait_until(lambda: objects() == idle, "the tables to empty, after TIME-WAIT", 150)
+        wait_until(lambda: objects() == idle, "the tables to empty", 150)
+        # No table shows the engine's sockets in TIME-WAIT.
+        time.sleep(TIME_WAIT_S)
         return kernel_memory()
 
     # Fills the pools of workers, stacks and slabs, which would otherwise count as growth.

@@ -35,14 +35,9 @@ impl Watch {
     /// `device` has the local address. As for TCP, the route may leave by any other.
     pub(crate) fn new(device: &NetDevice, ends: Ends, waker: Arc<dyn Wake>) -> Result<Self> {
         let (source, destination) = ends.addresses();
-        let scope = match destination {
-            IpAddr::V6(it) if it.is_unicast_link_local() => device.ifindex(),
-            _ => device.vrf_index(&rcu::read_lock()),
-        };
-        let flow = Flow {
-            is_tcp: true,
-            ..Flow::between(source, destination, scope)
-        };
+        let is_link_local = matches!(destination, IpAddr::V6(it) if it.is_unicast_link_local());
+        let scope = device.scope(is_link_local, &rcu::read_lock());
+        let flow = Flow::between(source, destination, scope).of_tcp();
         let latest = LatestState::new(waker)?;
         Ok(Self {
             outages: Outages::default(),

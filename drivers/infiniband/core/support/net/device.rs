@@ -187,6 +187,16 @@ impl NetDevice {
         unsafe { bindings::l3mdev_master_ifindex_rcu(self.as_raw()) }
     }
 
+    /// Returns the device to which a TCP connection from one of its addresses is bound: itself if
+    /// the connection `is_link_local`, or else its VRF or zero.
+    #[inline]
+    pub fn scope(&self, is_link_local: bool, rcu: &rcu::Guard) -> i32 {
+        match is_link_local {
+            true => self.ifindex(),
+            false => self.vrf_index(rcu),
+        }
+    }
+
     /// Yields the devices that are stacked directly on it.
     pub fn uppers<'a>(&'a self, _rcu: &'a rcu::Guard) -> impl Iterator<Item = &'a Self> {
         // SAFETY: The borrow keeps the device valid.

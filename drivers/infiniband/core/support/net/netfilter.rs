@@ -48,8 +48,17 @@ pub const FIRST: i32 = i32::MIN;
 /// which connection tracking confirms a connection.
 pub const LAST: i32 = i32::MAX;
 
+/// The function to which a packet goes once the hooks have accepted it: netfilter's `okfn`.
+pub type Continuation = Option<
+    unsafe extern "C" fn(*mut bindings::net, *mut bindings::sock, *mut bindings::sk_buff) -> c_int,
+>;
+
 /// Looks at packets, in softirq.
 pub trait Hook: Send + Sync + 'static {
+    /// The hook is left out for packets with this continuation. A driver that runs the hooks by
+    /// itself names its own here.
+    const UNLESS_RUN_FOR: Continuation = None;
+
     /// The packet goes on its way unless it is stolen.
     fn inspect<'a>(&'a self, packet: Intercepted<'a>, rcu: &'a rcu::Guard);
 }
@@ -151,12 +160,12 @@ unsafe fn entries(
 /// Finds the hook of type `T` at a namespace's local input.
 pub fn find_at_local_input<'a, T: Hook>(net: &Net, rcu: &'a rcu::Guard) -> Option<&'a T> {
     let point = bindings::nf_inet_hooks_NF_INET_LOCAL_IN;
-    let ours = inspect as unsafe extern "C" fn(_, _, _) -> _;
+    let ours = inspect::<T> as unsafe extern "C" fn(_, _, _) -> _;
     // SAFETY: The list is read in this RCU read section.
     let hooked = unsafe { entries(hook_list(net, bindings::NFPROTO_IPV4, point, rcu), rcu) }
         .iter()
         .filter(|entry| entry.hook.is_some_and(|hook| ptr::fn_addr_eq(hook, ours)))
-        // SAFETY: Entries with our function have a `Hooked`, which outlasts this read section.
+        // SAFETY: Entries with such a function have a `Hooked`, which outlasts this read section.
         .map(|entry| unsafe { &*entry.priv_.cast::<Hooked>() })
         .find(|hooked| hooked.kind == TypeId::of::<T>())?;
     // SAFETY: `Registration::new` took `kind` from the type of this hook.
@@ -165,7 +174,7 @@ pub fn find_at_local_input<'a, T: Hook>(net: &Net, rcu: &'a rcu::Guard) -> Optio
 
 /// The hooks of one [`Registration`], and their private data.
 struct Hooked {
-    hook: Arc<dyn Hook>,
+    hook: Arc<dyn Send + Sync>,
     kind: TypeId,
     operations: Opaque<[bindings::nf_hook_ops; 2]>,
     count: u32,
@@ -282,7 +291,7 @@ impl Registration {
         let operations = unsafe { &mut *this.0.operations.get() };
         for (operation, family) in operations.iter_mut().zip(families) {
             *operation = bindings::nf_hook_ops {
-                hook: Some(inspect),
+                hook: Some(inspect::<T>),
                 dev: device,
                 priv_: Arc::as_ptr(&this.0).cast_mut().cast(),
                 pf: *family as u8,
@@ -329,29 +338,34 @@ impl Drop for Registration {
 
 /// # Safety
 ///
-/// Only netfilter may call this, for a hook of a [`Registration`].
+/// Only netfilter may call this, for a [`Registration`] of a `T`.
 #[inline(never)]
-unsafe extern "C" fn inspect(
+unsafe extern "C" fn inspect<T: Hook>(
     hook: *mut c_void,
     skb: *mut bindings::sk_buff,
     state: *const bindings::nf_hook_state,
 ) -> c_uint {
+    // SAFETY: Netfilter keeps the state during the call.
+    let state = unsafe { &*state };
+    if Option::zip(T::UNLESS_RUN_FOR, state.okfn).is_some_and(|(a, b)| ptr::fn_addr_eq(a, b)) {
+        return bindings::NF_ACCEPT;
+    }
     // After NFQUEUE, some kernels run the remaining hooks in the task that has given the verdict.
     let _bh = crate::sync::ensure_bh_disabled();
     let (rcu, stolen) = (rcu::read_lock(), Cell::new(false));
-    // SAFETY: The registration keeps its private data for a grace period after the hook's removal.
-    let hooked = unsafe { &*hook.cast::<Hooked>() };
+    // SAFETY: The registration keeps its private data, which has a `T`, for a grace period after
+    // the hook's removal.
+    let ours = unsafe { &*Arc::as_ptr(&(*hook.cast::<Hooked>()).hook).cast::<T>() };
     // INVARIANT: These are the call's own arguments.
     let packet = Intercepted {
         // SAFETY: A hook may take its skb. Softirqs are off, and at all of our points the skb has a
         // device, and its data starts at the network header.
         skb: ManuallyDrop::new(unsafe { Packet::from_raw(skb, &rcu) }),
-        // SAFETY: Netfilter keeps the state during the call.
-        state: unsafe { &*state },
+        state,
         hook,
         stolen: &stolen,
     };
-    hooked.hook.inspect(packet, &rcu);
+    ours.inspect(packet, &rcu);
     match stolen.get() {
         true => bindings::NF_STOLEN,
         false => bindings::NF_ACCEPT,

@@ -82,6 +82,12 @@ impl Flow {
         }
     }
 
+    /// Has the flow be TCP's.
+    pub fn of_tcp(mut self) -> Self {
+        self.is_tcp = true;
+        self
+    }
+
     fn to_raw(self) -> Result<bindings::flowi> {
         let mut common = bindings::flowi_common {
             flowic_oif: self.ifindex,

@@ -12,6 +12,7 @@ use rdma_support::{
     net::{
         netfilter::{
             hook_list,
+            Continuation,
             Intercepted, //
         },
         Net,
@@ -64,7 +65,7 @@ unsafe fn run_hooks<'a, R: Resume>(
         return Some(packet);
     }
     state.hook = LOCAL_INPUT;
-    state.okfn = Some(resume::<R>);
+    state.okfn = continuation::<R>();
     let skb = packet.into_raw();
     // SAFETY: This is netfilter's own walk of the list, under RCU, and it checks the index. A
     // queued packet does not outlive `resume`: the driver takes none once its last connection has
@@ -87,14 +88,9 @@ pub(crate) fn finish_hooks<'a, R: Resume>(
     unsafe { run_hooks::<R>(packet, state, (list, next), rcu) }
 }
 
-/// Returns whether the adapter, and not IP, is running this hook.
-#[inline]
-pub(crate) fn is_run_by_adapter<R: Resume>(packet: &Intercepted<'_>) -> bool {
-    let ours = resume::<R> as unsafe extern "C" fn(_, _, _) -> _;
-    packet
-        .state()
-        .okfn
-        .is_some_and(|it| ptr::fn_addr_eq(it, ours))
+/// Returns what the hooks of local input see when the adapter, and not IP, is running them.
+pub(crate) const fn continuation<R: Resume>() -> Continuation {
+    Some(resume::<R>)
 }
 
 /// Returns the length of the IP header of a TCP segment that is whole and has no IP options.

@@ -139,7 +139,7 @@ impl Adapter {
     ///
     /// An owner that is the caller pays for the connection's queues.
     pub fn set_tcb_field(&self, tid: &Tid, options: &Options) -> Result {
-        tid.set_options(&self.port, options)
+        tid.set_options(&self.port, options, None)
     }
 
     /// Returns the namespace of the adapter's TCP, which no process can enter.
@@ -147,7 +147,7 @@ impl Adapter {
         &self.port.demux.engine.net
     }
 
-    /// Yields the counters, in the order of [`COUNTER_NAMES`](crate::COUNTER_NAMES).
+    /// Yields the counters, in the order of [`counter_names`](crate::counter_names).
     pub fn counters(&self) -> impl Iterator<Item = u64> + '_ {
         self.port.interface.counts()
     }

@@ -31,7 +31,8 @@ use rdma_support::{
         NetDevice,
         NetRef, //
     },
-    prelude::*, //
+    prelude::*,
+    Name, //
 };
 
 rdma_support::parameters! {
@@ -94,8 +95,7 @@ fn parent_net(port: &Port) -> Option<NetRef> {
 }
 
 enum Link {
-    /// With the flag, the port has come back, and `rdma link add` may still be run for it.
-    Present(ARef<NetDevice>, bool),
+    Present(ARef<NetDevice>),
     /// The name of the deleted port, and the time of its deletion.
     Awaited([u8; 16], u64),
 }
@@ -104,11 +104,21 @@ struct Attached {
     port: Arc<Port>,
     client: Arc<dyn Client>,
     link: Link,
+    /// The port has come back, and `rdma link add` may still be run for it once.
+    is_back: bool,
 }
 
 impl Attached {
+    fn name(&self) -> &Name {
+        &self.port.interface.name
+    }
+
+    fn can_use(&self, netdev: &NetDevice) -> bool {
+        self.name().with(|name| check_port(name, netdev)).is_ok()
+    }
+
     fn has(&self, netdev: &NetDevice) -> bool {
-        matches!(&self.link, Link::Present(it, _) if ptr::eq(&**it, netdev))
+        matches!(&self.link, Link::Present(it) if ptr::eq(&**it, netdev))
     }
 
     fn awaits(&self, netdev: &NetDevice) -> bool {
@@ -134,17 +144,37 @@ impl Attached {
         Some(())
     }
 
-    /// Lets go of the port, and returns whether the adapter is to wait for another.
+    /// Lets go of the port, and returns whether the adapter ends with that.
     fn lose_port(&mut self, netdev: &NetDevice) -> bool {
-        let port = &self.port;
-        port.detach();
+        self.port.detach();
         self.link = Link::Awaited(netdev.name(), now_ms());
-        if self.move_client_to_loopback().is_none() {
-            return false;
-        }
-        let is_in_use = port.stids.any(|_| true) || port.tids.any(|_| true);
+        let is_in_use = self.port.stids.any(|_| true) || self.port.tids.any(|_| true);
         // A device that is still registered is moving away, or joining a bond or a bridge.
-        !netdev.is_registered() && is_in_use && port_wait_s.get() != 0
+        let is_deleted = !netdev.is_registered();
+        let waits = self.move_client_to_loopback().is_some()
+            && is_deleted
+            && is_in_use
+            && port_wait_s.get() != 0;
+        if waits {
+            pr_info_ratelimited!(
+                "{}: {netdev} is deleted; waiting for its return\n",
+                self.name()
+            );
+        }
+        !waits
+    }
+
+    /// Follows any device's removal from its namespace, and returns whether the adapter ends.
+    fn see_leave(&mut self, device: &NetDevice) -> bool {
+        if self.has(device) {
+            return self.lose_port(device);
+        }
+        if self.awaits(device) {
+            // The event is repeated while the port is held, as it is if memory was short.
+            self.move_client_to_loopback();
+        }
+        // The namespace is dying, and waits for the client to let go of this device.
+        device.is_loopback() && self.port.shares_namespace(device)
     }
 }
 
@@ -185,31 +215,27 @@ impl Lists {
             }
             false
         });
+        self.review_hooks();
+    }
+
+    fn review_hooks(&mut self) {
         if let Err(error) = self.hook_parents() {
             pr_warn_ratelimited!("cannot hook the parent of an ipvlan: {error:?}\n");
         }
     }
 
-    /// Gives `netdev` to a waiting adapter that `wants` it, and returns whether there was one.
-    fn offer(&mut self, netdev: &NetDevice, wants: impl Fn(&Attached) -> bool) -> bool {
+    /// Gives `netdev` to a waiting adapter that `wants` it, unless it has an adapter.
+    fn offer(&mut self, netdev: &NetDevice, wants: impl Fn(&Attached) -> bool) {
         let is_free = !self.ports.iter().any(|it| it.has(netdev));
-        let mut waiting = self
-            .ports
-            .iter_mut()
-            .filter(|it| is_free && it.is_awaiting());
-        let Some(it) = waiting.find(|it| it.port.shares_namespace(netdev) && wants(it)) else {
-            return false;
-        };
-        let name = &*it.port.interface.name;
-        if name.with(|name| check_port(name, netdev)).is_err() || it.port.attach(netdev).is_err() {
-            return false;
+        let taker = (self.ports.iter_mut())
+            .find(|it| it.is_awaiting() && it.port.shares_namespace(netdev) && wants(it))
+            .filter(|it| is_free && it.can_use(netdev) && it.port.attach(netdev).is_ok());
+        if let Some(it) = taker {
+            pr_info_ratelimited!("{}: has its port again: {netdev}\n", it.name());
+            (it.link, it.is_back) = (Link::Present(netdev.into()), true);
+            it.client.port_changed(netdev);
+            self.review_hooks();
         }
-        pr_info_ratelimited!("{name}: has its port again: {netdev}\n");
-        it.link = Link::Present(netdev.into(), true);
-        it.client.port_changed(netdev);
-        // This removes nothing, and brings the hooks up to date.
-        self.remove(false, |_| false);
-        true
     }
 }
 
@@ -256,7 +282,8 @@ impl Attachments {
         let attached = Attached {
             port: port.clone(),
             client,
-            link: Link::Present(netdev.into(), false),
+            link: Link::Present(netdev.into()),
+            is_back: false,
         };
         lists.ports.push(attached, GFP_KERNEL)?;
         if let Err(error) = lists.hook_parents() {
@@ -271,45 +298,26 @@ impl Attachments {
 
     /// See [`Adapter::take_back`](crate::Adapter::take_back).
     pub(super) fn take_back(&self, name: &CStr, netdev: &NetDevice) -> bool {
-        let is_named = |it: &Attached| it.port.interface.name.with(|it| it == name);
+        let is_named = |it: &Attached| it.name().with(|it| it == name);
         let _rtnl = lock_rtnl();
         let mut lists = self.lists.lock();
         lists.offer(netdev, is_named);
         let attached = (lists.ports.iter_mut()).find(|it| it.has(netdev) && is_named(it));
-        match attached.map(|it| &mut it.link) {
-            Some(Link::Present(_, is_back)) => mem::take(is_back),
-            _ => false,
-        }
+        attached.is_some_and(|it| mem::take(&mut it.is_back))
     }
 
     /// Follows a port that is leaving, has joined a bond or a bridge, or has come back.
     pub(super) fn review(self: &Arc<Self>, device: &NetDevice, event: Event) {
         let mut lists = self.lists.lock();
-        if event == Event::Change {
-            lists.offer(device, |it| it.awaits(device));
-            return;
+        let is_unfit = |it: &Attached| it.has(device) && !it.can_use(device);
+        match event {
+            Event::Change => lists.offer(device, |it| it.awaits(device)),
+            Event::ChangeUpper => lists.remove(true, |it| is_unfit(it) && it.lose_port(device)),
+            Event::Unregister => lists.remove(true, |it| it.see_leave(device)),
         }
-        let is_leaving = event == Event::Unregister;
-        lists.remove(true, |it| {
-            if is_leaving && it.awaits(device) {
-                // The event is repeated while the port is held, as it is if memory was short.
-                it.move_client_to_loopback();
-            }
-            if !it.has(device) {
-                // The namespace is dying, and waits for the client to let go of this device.
-                return is_leaving && device.is_loopback() && it.port.shares_namespace(device);
-            }
-            let name = it.port.interface.name.clone();
-            if !is_leaving && name.with(|name| check_port(name, device)).is_ok() {
-                return false;
-            }
-            let waits = it.lose_port(device);
-            if waits {
-                pr_info_ratelimited!("{}: {device} is deleted; waiting for its return\n", &*name);
-                self.expiry.schedule_after(self, Delta::from_secs(1));
-            }
-            !waits
-        });
+        if lists.ports.iter().any(Attached::is_awaiting) {
+            self.expiry.schedule_after(self, Delta::from_secs(1));
+        }
     }
 }
 
@@ -327,8 +335,7 @@ impl Worker for Attachments {
             this.lists.lock().remove(true, |it| {
                 let is_over = it.has_waited_enough();
                 if is_over {
-                    let name = &*it.port.interface.name;
-                    pr_info_ratelimited!("{name}: removed, as its port has not come back\n");
+                    pr_info_ratelimited!("{}: removed, as its port has not come back\n", it.name());
                 }
                 is_over
             });

@@ -13,7 +13,7 @@
 //!
 //! 1. the L2 table, a listener's sockets
 //! 2. RTNL, then the list of attachments
-//! 3. the pool of demuxes; the time-wait queue; an adapter's reservations; then the port numbers
+//! 3. the pool of demuxes; the reservations
 //! 4. a tracked path, then an L2T entry's users
 //! 5. the id tables
 //! 6. a socket's lock, then the client's own locks

@@ -34,7 +34,7 @@ pub(super) static REGISTRY: Global<Registry> = Global::new();
 
 pub(super) struct Registry {
     pub(super) attachments: Arc<Attachments>,
-    pub(super) demuxes: Pool<Connection>,
+    pub(super) demuxes: Arc<Pool<Connection>>,
     pub(super) debugfs: Dir,
 }
 
@@ -44,7 +44,7 @@ impl notifier::Listener for DeviceEvents {
     fn device_changed(&self, device: &NetDevice, event: Event) {
         self.0.attachments.review(device, event);
         if event == Event::Unregister {
-            self.0.demuxes.device_is_leaving();
+            self.0.demuxes.wake_waiters();
         }
     }
 }
@@ -53,7 +53,7 @@ impl notifier::Listener for DeviceEvents {
 pub(crate) struct Service {
     _devices: Pin<KBox<notifier::Registration<DeviceEvents>>>,
     registry: Installed<Registry>,
-    _queue: WorkQueue,
+    _queues: [WorkQueue; 2],
     _cpus: Cpus,
 }
 
@@ -61,9 +61,10 @@ impl Service {
     pub(crate) fn start() -> Result<Self> {
         let cpus = Cpus::new()?;
         let queue = WorkQueue::new(c"ferrule_ports", Kind::Unbound)?;
+        let requests = WorkQueue::new(c"ferrule_net", Kind::Ordered)?;
         let registry = Registry {
             attachments: Attachments::new(&queue)?,
-            demuxes: Pool::new()?,
+            demuxes: Pool::new(Queue::clone(&requests))?,
             debugfs: Dir::new(c"ferrule")?,
         };
         let registry = Arc::new(registry, GFP_KERNEL)?;
@@ -71,7 +72,7 @@ impl Service {
         Ok(Self {
             _devices: KBox::pin_init(devices, GFP_KERNEL)?,
             registry: REGISTRY.install(registry)?,
-            _queue: queue,
+            _queues: [requests, queue],
             _cpus: cpus,
         })
     }

@@ -27,7 +27,7 @@ macro_rules! row {
 
 /// The files. Dropping them waits for their readers.
 pub(super) struct Tables {
-    _files: [Table; 5],
+    _files: [Table; 4],
     folder: Dir,
     parent: Dir,
 }
@@ -61,7 +61,6 @@ impl Tables {
                 table(c"connections", connections)?,
                 table(c"l2t", l2t)?,
                 table(c"ports", ports)?,
-                table(c"time_wait", time_wait)?,
             ],
             folder,
             parent: parent.clone(),
@@ -127,15 +126,6 @@ fn l2t(port: &Port, out: &SeqFile) {
 
 fn ports(port: &Port, out: &SeqFile) {
     row!(out, "local users");
-    port.reservations
-        .for_each(|local, users| row!(out, "{local} {users}"));
-}
-
-fn time_wait(port: &Port, out: &SeqFile) {
-    row!(out, "local peer left_ms");
-    port.demux
-        .time_wait
-        .for_each(&port.interface, |tuple, left| {
-            row!(out, "{} {} {left}", tuple.local, tuple.peer)
-        });
+    let show = |local, users| row!(out, "{local} {users}");
+    port.reservations().for_each(&port.interface, show);
 }

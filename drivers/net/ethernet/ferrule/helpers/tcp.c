@@ -19,7 +19,7 @@ struct stream_budget {
 /* Rust cannot define a per-CPU variable. */
 struct stream_cpu {
 	struct sock *locked;
-	struct page_frag frag;
+	struct page_frag frags[2];
 	struct stream_budget budget;
 };
 
@@ -34,9 +34,13 @@ void rust_helper_stream_put_pages(void)
 {
 	int cpu;
 
-	for_each_possible_cpu(cpu)
-		if (per_cpu(stream_cpu, cpu).frag.page)
-			put_page(per_cpu(stream_cpu, cpu).frag.page);
+	for_each_possible_cpu(cpu) {
+		struct page_frag *frags = per_cpu(stream_cpu, cpu).frags;
+
+		for (int i = 0; i < ARRAY_SIZE(stream_cpu.frags); i++)
+			if (frags[i].page)
+				put_page(frags[i].page);
+	}
 }
 
 bool rust_helper_irqs_off(void)
@@ -225,10 +229,25 @@ const unsigned int RUST_CONST_HELPER_SEND_OWN_PAGES =
 	MSG_DONTWAIT | MSG_NOSIGNAL | MSG_SPLICE_PAGES | MSG_NO_SHARED_FRAGS;
 const size_t RUST_CONST_HELPER_GSO_PAYLOAD = GSO_LEGACY_MAX_SIZE - 1 - MAX_TCP_HEADER;
 
-u8 rust_helper_tcp_swap_pingpong(struct sock *sk, u8 pingpong)
+void rust_helper_tcp_delay_ack(struct sock *sk)
 {
-	swap(inet_csk(sk)->icsk_ack.pingpong, pingpong);
-	return pingpong;
+	inet_csk(sk)->icsk_ack.pending &= ~ICSK_ACK_PUSHED;
+}
+
+/*
+ * A sender needs each ACK in slow start, after a loss, and after a mark of ECN. DCTCP
+ * has to know that one is due, as it tells the sender which bytes were marked.
+ */
+bool rust_helper_tcp_withhold_ack(struct sock *sk)
+{
+	struct inet_connection_sock *icsk = inet_csk(sk);
+
+	if (icsk->icsk_ack.pending & ICSK_ACK_NOW || tcp_ca_needs_ecn(sk) ||
+	    !RB_EMPTY_ROOT(&tcp_sk(sk)->out_of_order_queue) ||
+	    (icsk->icsk_ack.quick && !inet_csk_in_pingpong_mode(sk)))
+		return false;
+	icsk->icsk_ack.pending &= ~(ICSK_ACK_SCHED | ICSK_ACK_PUSHED | ICSK_ACK_PUSHED2);
+	return true;
 }
 
 /* Version 1 of cgroups has a limit of its own for sockets, which holds in any context. */

@@ -14,11 +14,12 @@ pub(crate) enum Holds {
     Connection,
 }
 
-/// Returns whether a segment goes to an offloaded tuple in TIME-WAIT.
+/// Returns whether a segment that no connection of the host has goes to one that has ended in the
+/// engine. That is in TIME-WAIT, or still waits for the peer's FIN.
 ///
 /// That gives way to a new connection, whoever listens for it.
-pub(crate) fn is_for_time_wait(opens: bool, host: Holds) -> bool {
-    !opens && host != Holds::Connection
+pub(crate) fn is_for_time_wait(opens: bool, engine: impl FnOnce() -> Holds) -> bool {
+    !opens && engine() != Holds::Nothing
 }
 
 /// Returns whether a segment goes to the engine that listens on its address and port.

@@ -8,9 +8,6 @@ pub(crate) const MAX_CONNECTIONS: usize = 65536;
 /// Listeners.
 pub(crate) const MAX_LISTENERS: usize = 4096;
 
-/// The least room that a listener has for handshakes, so that a burst loses no SYN.
-pub(crate) const MIN_BACKLOG: u32 = 256;
-
 /// The most half-open connections of a listener, and the most that wait for PASS_ACCEPT_REQ.
 /// Further SYNs get cookies, which cost no memory.
 pub(crate) const MAX_BACKLOG: u32 = 1024;
@@ -18,7 +15,7 @@ pub(crate) const MAX_BACKLOG: u32 = 1024;
 /// Tuples in TIME-WAIT, in an engine.
 pub(crate) const MAX_TIME_WAIT: u16 = 4096;
 
-/// How long a tuple in TIME-WAIT stays the engine's: TCP's 60 s, and its timer's slack.
+/// The longest that a tuple is in TIME-WAIT: TCP's 60 s, and its timer's slack.
 pub(crate) const TIME_WAIT_MS: u64 = 64_000;
 
 /// How long TCP answers the FIN of a peer that was late with it. That is as long as TIME-WAIT.

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub(crate) mod acks;
 pub(crate) mod claim;
 pub(crate) mod cork;
 pub(crate) mod cpl;

@@ -8,6 +8,8 @@
 mod protocol;
 
 #[cfg(test)]
+mod acks;
+#[cfg(test)]
 mod cork;
 pub mod fuzz;
 #[cfg(test)]

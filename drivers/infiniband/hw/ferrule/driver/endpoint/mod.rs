@@ -21,8 +21,7 @@ use crate::{
         },
         qp::{
             Llp,
-            Qp,
-            Received, //
+            Qp, //
         }, //
     },
     protocol::{
@@ -329,22 +328,19 @@ impl ferrule::Endpoint for Client {
             let qp = endpoint.qp.lock();
             Some(qp.as_ref()?.receive(tid, rx, |it| endpoint.end_stream(it)))
         };
-        let received = loop {
-            if let Some(received) = receive(rx) {
-                break received;
+        let pause = loop {
+            if let Some(pause) = receive(rx) {
+                break pause;
             }
             if endpoint.read_frame(rx) {
                 return;
             }
             // The stream may have started just before the inbox was opened.
             if endpoint.qp.lock().is_none() {
-                break Received::default();
+                break None;
             }
         };
-        if received.wants_to_send {
-            endpoint.kick();
-        }
-        match received.pause {
+        match pause {
             None => {}
             Some(Pause::Until(len)) => return rx.await_bytes(len),
             Some(Pause::NoMemory) => return tid.rx_data_retry(),

@@ -24,7 +24,6 @@ use crate::protocol::{
         Status, //
     }, //
 };
-use ferrule::RxData;
 use rdma_support::{
     prelude::*,
     rdma::QpState, //
@@ -164,14 +163,7 @@ impl Qp {
     }
 
     /// Called after each RX_DATA.
-    pub(super) fn received_by_hand(
-        self: &Arc<Self>,
-        connection: &mut Connection,
-        rx: &mut RxData<'_>,
-    ) {
-        if !connection.stream.has_received() {
-            rx.keep_run();
-        }
+    pub(super) fn received_by_hand(self: &Arc<Self>, connection: &mut Connection) {
         if connection.stream.lacks_receive() && !connection.waiter.is_waiting() {
             self.wait_for_receive(connection);
         }

@@ -46,6 +46,7 @@ use crate::{
 };
 use core::mem;
 use ferrule::{
+    Notes,
     RxData,
     Tid,
     TxData, //
@@ -79,6 +80,8 @@ pub(super) struct Connection {
     /// The last allocation for the backlog has failed, so only the timer tries again.
     pub(super) is_out_of_memory: bool,
     pub(super) close: Close,
+    /// A Read or an atomic has been answered since the last post.
+    has_response: bool,
 }
 
 /// The next request in the send ring.
@@ -247,14 +250,6 @@ impl Queues for QpQueues<'_> {
     }
 }
 
-/// What is left to do after [`Qp::receive`].
-#[derive(Default)]
-pub(crate) struct Received {
-    pub(crate) wants_to_send: bool,
-    /// Why bytes were left with the adapter.
-    pub(crate) pause: Option<Pause>,
-}
-
 impl Qp {
     #[inline(always)]
     fn decode_send(&self, slot: &Slot<'_>, buffers: &mut Buffers) -> SendRequest {
@@ -295,6 +290,7 @@ impl Qp {
             stalled: None,
             is_out_of_memory: false,
             close: Close::NotBegun,
+            has_response: false,
         })
     }
 
@@ -417,7 +413,9 @@ impl Qp {
                 // A process that takes each completion before it posts again is waiting for them.
                 // One that has armed a CQ can sleep without another call to this driver.
                 let may_sleep = self.send_cq.is_awaited() || self.receive_cq.is_awaited();
-                let has_waited = connection.stream.take_run_start() && self.send_cq.is_polled();
+                let is_done =
+                    connection.stream.take_run_start() | mem::take(&mut connection.has_response);
+                let has_waited = is_done && self.send_cq.is_polled();
                 tx.mark_as_post(queues.found_cq_empty || has_waited, may_sleep);
             }
             // If a Read has just been sent, its response will arrive behind the held messages that
@@ -432,30 +430,27 @@ impl Qp {
         }
     }
 
-    /// Places the bytes that have arrived on `tid`.
+    /// Places the bytes that have arrived on `tid`. Returns why it has left any with the adapter.
     pub(crate) fn receive(
         self: &Arc<Self>,
         tid: &Tid,
         rx: &mut RxData<'_>,
         failed: impl FnOnce(Option<Terminate>),
-    ) -> Received {
-        let received = self.step(tid.id(), failed, |connection, queues, memory| {
-            let mut received = Received::default();
+    ) -> Option<Pause> {
+        let pause = self.step(tid.id(), failed, |connection, queues, memory| {
+            let mut pause = None;
             if queues.is_quiesced {
-                return Ok(received);
+                return Ok(None);
             }
-            if connection.stream.has_extensions() {
-                // The peer is a Ferrule.
-                rx.spare_ack();
-            }
+            let unanswered = connection.stream.unanswered();
             if connection.backlog.is_some() {
                 self.replay(connection, queues, memory)?;
             }
-            while received.pause.is_none() && rx.remaining() > 0 {
+            while pause.is_none() && rx.remaining() > 0 {
                 let (mut bytes, behind) = rx.look();
                 let (offered, backlog) = (bytes.len(), connection.backlog.as_deref_mut());
                 let stream = &mut connection.stream;
-                received.pause = stream.receive(queues, memory, &mut bytes, &behind, backlog)?;
+                pause = stream.receive(queues, memory, &mut bytes, &behind, backlog)?;
                 let taken = offered - bytes.len();
                 rx.take(taken);
                 // The payload is in memory that a CPU cannot read.
@@ -463,16 +458,31 @@ impl Qp {
                     break;
                 }
             }
-            let is_stalled = received.pause == Some(Pause::NotReady);
+            let is_stalled = pause == Some(Pause::NotReady);
             if is_stalled || connection.backlog.is_some() {
                 self.hold(connection, is_stalled.then_some(tid));
             }
             if connection.stream.is_acknowledged() {
-                self.received_by_hand(connection, rx);
+                self.received_by_hand(connection);
             }
-            received.wants_to_send = connection.stream.wants_to_send();
-            Ok(received)
+            let stream = &connection.stream;
+            // Whether a process has waited for a response shows at its next post.
+            let responses = match self.sends.owner() {
+                RingOwner::Process => unanswered.saturating_sub(stream.unanswered()),
+                RingOwner::Kernel => 0,
+            };
+            let keeps_run = stream.received_messages() == responses.into();
+            connection.has_response |= keeps_run && responses != 0;
+            *rx.notes() = Notes {
+                // Only a Ferrule has the extensions.
+                spares_ack: stream.has_extensions()
+                    && pause.is_none()
+                    && stream.is_between_messages(),
+                keeps_run,
+                has_answer: stream.wants_to_send(),
+            };
+            Ok(pause)
         });
-        received.unwrap_or_default()
+        pause.flatten()
     }
 }

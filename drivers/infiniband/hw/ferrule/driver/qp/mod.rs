@@ -48,8 +48,6 @@ use rdma_support::{
     Process, //
 };
 
-pub(crate) use data_path::Received;
-
 /// The connection under a queue pair, which RFC 5041 calls the lower layer protocol (LLP).
 pub(crate) trait Llp: Send + Sync {
     /// Has [`Qp::transmit`] called, now or as soon as the connection can send. Any context.

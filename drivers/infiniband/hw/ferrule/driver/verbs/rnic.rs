@@ -220,14 +220,8 @@ impl Provider for Rnic {
     }
 
     fn counter_names() -> impl Iterator<Item = &'static CStr> {
-        [
-            TrafficCounters::NAMES,
-            Counters::NAMES,
-            ferrule::COUNTER_NAMES,
-        ]
-        .into_iter()
-        .flatten()
-        .copied()
+        let ours = Iterator::chain(TrafficCounters::NAMES.iter(), Counters::NAMES);
+        Iterator::chain(ours.copied(), ferrule::counter_names())
     }
 
     fn counters(&self) -> impl Iterator<Item = u64> {

@@ -500,6 +500,24 @@ impl<S: Storage> Stream<S> {
         self.ledger.reads > 0
     }
 
+    /// How many Reads and atomics of ours are unanswered.
+    #[inline]
+    pub(crate) fn unanswered(&self) -> u16 {
+        self.ledger.reads
+    }
+
+    /// How many messages other than signals have come since [`Self::take_traffic`].
+    #[inline]
+    pub(crate) fn received_messages(&self) -> u64 {
+        self.receiver.traffic.messages
+    }
+
+    /// Whether the payload that has come last was the end of its message.
+    #[inline]
+    pub(crate) fn is_between_messages(&self) -> bool {
+        self.receiver.arriving.ends_message()
+    }
+
     /// What has been sent, and what has been received, since the last call.
     #[inline]
     pub(crate) fn take_traffic(&mut self) -> [Traffic; 2] {

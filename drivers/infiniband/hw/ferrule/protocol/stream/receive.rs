@@ -62,6 +62,10 @@ impl Arriving {
         left: 0,
         last: false,
     };
+
+    pub(super) fn ends_message(&self) -> bool {
+        self.last && self.left == 0
+    }
 }
 
 pub(super) struct Receiver<S: Storage> {

@@ -208,6 +208,8 @@ impl<S: Storage> Sender<S> {
         memory: &M,
         wire: &mut impl Wire<M>,
     ) -> Result<Progress, Fault> {
+        // A request that is posted after this call has found none comes with its own doorbell.
+        self.drained = false;
         for _ in 0..BUDGET {
             match self.next_message(ledger, queues, memory, wire) {
                 Ok(true) => {}
@@ -240,7 +242,7 @@ impl<S: Storage> Sender<S> {
             if ledger.asked.is_empty() {
                 return Err(fault.into());
             }
-        } else if self.request.is_none() {
+        } else if self.request.is_none() && !self.drained {
             self.request = queues.next_send(&mut self.buffers);
             self.drained = self.request.is_none();
         }

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What each CPU keeps for the data path: its current socket, a page to fill and a budget.
+//! What each CPU keeps for the data path: its current socket, two pages to fill and a budget.
 //!
-//! Sockets with short send queues share the CPU's page, so that such a connection holds none.
+//! Sockets with short send queues share the CPU's pages, so that such a connection holds none.
 
 use crate::abstractions::bindings;
 use core::ptr::{
@@ -56,11 +56,19 @@ impl Cpu {
         unsafe { (*bindings::stream_this_cpu()).locked == sk.as_ptr() }
     }
 
-    /// Returns the page being filled. If there is one, the CPU holds a reference to it.
+    /// Returns the page to fill. If there is one, the CPU holds a reference to it.
+    ///
+    /// A page is used again once all that was sent from it is acknowledged. With steady traffic one
+    /// page would never get there, and each new one has to be zeroed. So if `may_change`, a page that
+    /// is half full makes way for the other.
     #[inline]
-    pub(super) fn frag(&mut self) -> &mut bindings::page_frag {
-        // SAFETY: Only a `Cpu` uses the page, and `enter` allows one at a time on each CPU.
-        unsafe { &mut (*self.state.as_ptr()).frag }
+    pub(super) fn frag(&mut self, may_change: bool) -> &mut bindings::page_frag {
+        // SAFETY: Only a `Cpu` uses the pages, and `enter` allows one at a time on each CPU.
+        let [current, other] = unsafe { &mut (*self.state.as_ptr()).frags };
+        if may_change && current.offset > current.size / 2 {
+            core::mem::swap(current, other);
+        }
+        current
     }
 
     /// Returns what the CPU may still copy. The caller must not call out while it has the result.
@@ -81,7 +89,7 @@ impl Drop for Cpu {
     }
 }
 
-/// Frees each CPU's page when it is dropped.
+/// Frees each CPU's pages when it is dropped.
 pub(crate) struct Pages(());
 
 impl Pages {

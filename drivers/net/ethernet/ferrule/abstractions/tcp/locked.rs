@@ -217,6 +217,42 @@ impl Tcp {
         get!(self.tp().rcv_nxt).wrapping_sub(get!(self.tp().copied_seq))
     }
 
+    /// Returns how much has arrived and is not acknowledged.
+    #[inline]
+    pub(crate) fn unacknowledged(&self) -> u32 {
+        get!(self.tp().rcv_nxt).wrapping_sub(get!(self.tp().rcv_wup))
+    }
+
+    /// Keeps TCP from acknowledging a small segment just because it has been read. It does that in
+    /// case the sender is holding more back.
+    #[inline]
+    pub(crate) fn delay_ack(&mut self) {
+        // SAFETY: We hold the socket's lock, and TCP clears these flags at any acknowledgement.
+        unsafe { bindings::tcp_delay_ack(self.sk()) };
+    }
+
+    /// Has TCP forget that it owes an acknowledgement, unless that is urgent, and returns whether it
+    /// has. The caller must then see to [`Self::send_ack`].
+    #[inline]
+    pub(crate) fn withhold_ack(&mut self) -> bool {
+        // SAFETY: We hold the socket's lock, and TCP clears these flags at any acknowledgement.
+        unsafe { bindings::tcp_withhold_ack(self.sk()) }
+    }
+
+    /// Acknowledges what has arrived, if the connection is open.
+    pub(crate) fn send_ack(&mut self) {
+        let is_opening = matches!(
+            self.state(),
+            State::Listen | State::SynSent | State::SynReceived
+        );
+        if !is_opening && !self.is_released() {
+            let next = get!(self.tp().rcv_nxt);
+            // SAFETY: The socket is locked, and is synchronised unless it is closed, which the call
+            // checks.
+            unsafe { bindings::__tcp_send_ack(self.sk(), next, 0) };
+        }
+    }
+
     /// Returns the payload of a full segment.
     #[inline]
     pub(crate) fn mss(&self) -> usize {
@@ -346,8 +382,7 @@ impl Tcp {
 
     /// Sends again what a dead path has swallowed or refused, without waiting out the back-off.
     pub(crate) fn resume(&mut self) {
-        let state = self.state();
-        if matches!(state, State::Closed | State::Listen) || self.is_released() {
+        if matches!(self.state(), State::Closed | State::Listen) || self.is_released() {
             return;
         }
         if get!(self.tp().packets_out) != 0 {
@@ -357,11 +392,7 @@ impl Tcp {
             self.expire(bindings::ICSK_TIME_PROBE0);
         }
         // The peer may be backing off for want of our acknowledgement.
-        if !matches!(state, State::SynSent | State::SynReceived) {
-            let next = get!(self.tp().rcv_nxt);
-            // SAFETY: The socket is locked and synchronised.
-            unsafe { bindings::__tcp_send_ack(self.sk(), next, 0) };
-        }
+        self.send_ack();
     }
 
     /// Forgets the back-off, and has a timer run now that has a segment to send.

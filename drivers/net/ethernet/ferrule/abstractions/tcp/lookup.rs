@@ -50,34 +50,50 @@ pub(crate) fn state_of(
     Some(state)
 }
 
-/// One of a namespace's SNMP counters, by its name in `nstat`.
-#[derive(Clone, Copy)]
-pub(crate) enum Snmp {
-    InSegs,
-    OutSegs,
-    RetransSegs,
-    SyncookiesSent,
-    ListenDrops,
-    TimeWaitOverflow,
+/// One of a namespace's SNMP counters.
+///
+/// # Invariants
+///
+/// `field` is one of `LINUX_MIB_*` if it `is_extended`, and otherwise one of `TCP_MIB_*`.
+pub(crate) struct Snmp {
+    pub(crate) name: &'static CStr,
+    is_extended: bool,
+    field: u32,
+}
+
+// INVARIANT: Each line agrees with the name of its field.
+pub(crate) const COUNTERS: [Snmp; 6] = [
+    snmp(c"tcp_in_segs", false, bindings::TCP_MIB_INSEGS),
+    snmp(c"tcp_out_segs", false, bindings::TCP_MIB_OUTSEGS),
+    snmp(c"tcp_retransmits", false, bindings::TCP_MIB_RETRANSSEGS),
+    snmp(c"tcp_syn_cookies", true, bindings::LINUX_MIB_SYNCOOKIESSENT),
+    snmp(c"tcp_listen_drops", true, bindings::LINUX_MIB_LISTENDROPS),
+    snmp(
+        c"tcp_time_wait_overflows",
+        true,
+        bindings::LINUX_MIB_TCPTIMEWAITOVERFLOW,
+    ),
+];
+
+const fn snmp(name: &'static CStr, is_extended: bool, field: u32) -> Snmp {
+    Snmp {
+        name,
+        is_extended,
+        field,
+    }
 }
 
 impl Snmp {
     /// Returns the count.
-    pub(crate) fn read(self, net: &NetRef) -> u64 {
-        // SAFETY: The reference keeps the namespace alive, and it never replaces its tables.
-        let mib = unsafe { &raw const (*net.as_raw()).mib };
-        // SAFETY: `mib` is part of that namespace.
-        let (tcp, extended) =
-            unsafe { ((*mib).tcp_statistics.cast(), (*mib).net_statistics.cast()) };
-        let (table, field) = match self {
-            Self::InSegs => (tcp, bindings::TCP_MIB_INSEGS),
-            Self::OutSegs => (tcp, bindings::TCP_MIB_OUTSEGS),
-            Self::RetransSegs => (tcp, bindings::TCP_MIB_RETRANSSEGS),
-            Self::SyncookiesSent => (extended, bindings::LINUX_MIB_SYNCOOKIESSENT),
-            Self::ListenDrops => (extended, bindings::LINUX_MIB_LISTENDROPS),
-            Self::TimeWaitOverflow => (extended, bindings::LINUX_MIB_TCPTIMEWAITOVERFLOW),
-        };
-        // SAFETY: The reference keeps the per-CPU table, and the field is one of that table's.
-        unsafe { bindings::snmp_sum(table, field as c_int) }
+    pub(crate) fn read(&self, net: &NetRef) -> u64 {
+        // SAFETY: The reference keeps the namespace alive, which never replaces its per-CPU tables.
+        // By the type invariant, the field is one of the table's.
+        unsafe {
+            let table = match self.is_extended {
+                true => (*net.as_raw()).mib.net_statistics.cast(),
+                false => (*net.as_raw()).mib.tcp_statistics.cast(),
+            };
+            bindings::snmp_sum(table, self.field as c_int)
+        }
     }
 }

@@ -26,11 +26,12 @@ pub(crate) use locked::{
 };
 pub(crate) use lookup::{
     state_of,
-    Snmp, //
+    COUNTERS, //
 };
 pub(crate) use receive::Taken;
 pub use receive::{
     Behind,
+    Notes,
     RxData, //
 };
 pub(crate) use settings::{

@@ -21,6 +21,18 @@ use kernel::prelude::*;
 /// record of 64 KiB with its framing.
 const MAX_OFFER: usize = 65 << 10;
 
+/// What a client says of the bytes that it has taken.
+#[derive(Clone, Copy, Default)]
+pub struct Notes {
+    /// They end a message, so TCP's acknowledgement may wait for a millisecond. This is for a peer
+    /// that is known not to use Nagle's algorithm, which would wait for it.
+    pub spares_ack: bool,
+    /// They answer no post, so a run of posts goes on after them.
+    pub keeps_run: bool,
+    /// The client has something to send now, and is owed a TX_DMA_ACK.
+    pub has_answer: bool,
+}
+
 /// The next bytes of the stream.
 ///
 /// # Invariants
@@ -36,8 +48,7 @@ pub struct RxData<'a> {
     sk: *mut bindings::sock,
     offset: usize,
     awaited: usize,
-    spares_ack: bool,
-    pub(crate) keeps_run: bool,
+    notes: Notes,
     is_unreadable: bool,
     _skb: PhantomData<&'a bindings::sk_buff>,
 }
@@ -84,19 +95,10 @@ impl RxData<'_> {
         self.awaited = len;
     }
 
-    /// Lets TCP acknowledge only every second small segment, as it does full ones.
-    ///
-    /// Otherwise it acknowledges each as soon as it has been read, in case the sender is holding
-    /// more back. So this is for a peer that is known not to use Nagle's algorithm.
+    /// Lends what the client says of these bytes.
     #[inline]
-    pub fn spare_ack(&mut self) {
-        self.spares_ack = true;
-    }
-
-    /// Says that these bytes answer no post, so a run of posts goes on after them.
-    #[inline]
-    pub fn keep_run(&mut self) {
-        self.keeps_run = true;
+    pub fn notes(&mut self) -> &mut Notes {
+        &mut self.notes
     }
 
     #[inline]
@@ -209,8 +211,6 @@ struct Reader<'a, F, A> {
     tcp: &'a mut Tcp,
     outcome: Taken,
     awaited: usize,
-    /// TCP's own measure of how interactive the connection is, while ours stands in for it.
-    pingpong: Option<u8>,
 }
 
 impl Tcp {
@@ -235,7 +235,6 @@ impl Tcp {
             tcp: self,
             outcome: Taken::All,
             awaited: 0,
-            pingpong: None,
         };
         let mut descriptor = bindings::read_descriptor_t {
             count: 1,
@@ -244,10 +243,6 @@ impl Tcp {
         descriptor.arg.data = (&raw mut reader).cast();
         // SAFETY: The socket is locked, and the descriptor holds the reader that the actor expects.
         unsafe { bindings::tcp_read_sock(sk, &mut descriptor, Some(actor::<F, A>)) };
-        if let Some(pingpong) = reader.pingpong {
-            // SAFETY: The socket is locked, and this is the value that it had.
-            unsafe { bindings::tcp_swap_pingpong(sk, pingpong) };
-        }
         // With this mark TCP also acknowledges at once what is left unread.
         let mark = reader.awaited.try_into().unwrap_or(0).max(1);
         // SAFETY: We hold the socket's lock, and `SO_RCVLOWAT` can set the same.
@@ -284,8 +279,7 @@ unsafe extern "C" fn actor<F: FnMut(&mut RxData<'_>), A: FnOnce(&mut Tcp)>(
         sk: reader.tcp.sk(),
         offset: offset as usize,
         awaited: 0,
-        spares_ack: false,
-        keeps_run: false,
+        notes: Notes::default(),
         is_unreadable: false,
         _skb: PhantomData,
     };
@@ -298,16 +292,15 @@ unsafe extern "C" fn actor<F: FnMut(&mut RxData<'_>), A: FnOnce(&mut Tcp)>(
         _ if data.awaited > 0 => Taken::Awaiting,
         _ => Taken::Stalled,
     };
-    let (sk, taken, spares_ack) = (data.sk, data.taken, data.spares_ack);
+    let taken = data.taken;
     // `tcp_read_sock()` looks its buffer up again after this call, so we may send now.
     drop(data);
     reader.unread = reader.unread.saturating_sub(taken);
     if let Some(answer) = reader.answer.take_if(|_| reader.unread == 0) {
         answer(reader.tcp);
-    }
-    if spares_ack && reader.pingpong.is_none() {
-        // SAFETY: The socket is locked.
-        reader.pingpong = Some(unsafe { bindings::tcp_swap_pingpong(sk, u8::MAX) });
+        // This saves `tcp_read_sock()` a look for more.
+        // SAFETY: The caller lends the descriptor to its actor.
+        unsafe { (*descriptor).count = 0 };
     }
     taken as c_int
 }

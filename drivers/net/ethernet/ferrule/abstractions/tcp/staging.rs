@@ -68,7 +68,7 @@ impl Staging {
         tcp: &mut Tcp,
         build: impl FnOnce(&mut Record<'_>) -> Result<(), E>,
     ) -> (Result<(), E>, bool) {
-        let (before, frag) = (self.bytes(), Self::page_for(tcp));
+        let (before, frag) = (self.bytes(), Self::page_for(tcp, self.count == 0));
         let continues = |last: &&mut bindings::bio_vec| {
             ptr::eq(last.bv_page, frag.page) && last.bv_offset + last.bv_len == frag.offset
         };
@@ -97,11 +97,11 @@ impl Staging {
     /// A piece pins its whole page, yet TCP charges only its bytes. If a peer that does not
     /// acknowledge had its pieces between those of other sockets, it would pin their bytes too.
     #[inline]
-    fn page_for(tcp: &mut Tcp) -> &mut bindings::page_frag {
+    fn page_for(tcp: &mut Tcp, is_empty: bool) -> &mut bindings::page_frag {
         // TCP adds to a segment that it has not sent, so even a short queue could pin dozens.
         match tcp.queued() > SHORT_QUEUE || tcp.has_unsent() {
             true => tcp.frag(),
-            false => tcp.cpu.frag(),
+            false => tcp.cpu.frag(is_empty),
         }
     }
 
@@ -162,7 +162,9 @@ impl Staging {
             unsafe { bindings::frag_page_put(piece.bv_page) };
             done += 1;
         }
-        self.pieces.copy_within(done..self.count as usize, 0);
+        if self.bytes != 0 {
+            self.pieces.copy_within(done..self.count as usize, 0);
+        }
         self.count -= done as u32;
     }
 }

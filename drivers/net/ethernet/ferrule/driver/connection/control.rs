@@ -65,8 +65,6 @@ pub(crate) struct ControlJob {
     endpoint: Arc<dyn Endpoint>,
     /// The peer's MSS option, once the handshake is over.
     peer_mss: Option<u16>,
-    /// Our FIN went before the peer's came, so TIME-WAIT will be ours.
-    closed_first: bool,
     linger: Linger,
     silence: Silence,
     /// The limit on the peer's silence to which TCP's back-off has been fitted.
@@ -86,7 +84,6 @@ impl ControlJob {
             lifecycle,
             endpoint,
             peer_mss: None,
-            closed_first: false,
             linger: Linger::default(),
             silence: Silence::default(),
             ack_timeout_ms: 0,
@@ -165,10 +162,7 @@ impl ControlJob {
         match step {
             Step::Establish => data.is_open = true,
             Step::PeerClose => (),
-            Step::SendFin => {
-                data.is_open = false;
-                self.closed_first = !tcp.got_fin();
-            }
+            Step::SendFin => data.is_open = false,
             Step::End(_) => {
                 data.is_open = false;
                 data.outbox.staging.flush(tcp);
@@ -241,9 +235,6 @@ impl ControlJob {
         if ending == Ending::Unanswered {
             // It fails only for a value that is out of range.
             let _ = self.resources.socket.close_quietly(QUIET_CLOSE_S);
-        }
-        if matches!(ending, Ending::Closed | Ending::Unanswered) && self.closed_first {
-            self.resources.enter_time_wait();
         }
         drop(self.resources);
         let cpl = match ending {

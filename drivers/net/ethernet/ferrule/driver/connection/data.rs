@@ -11,6 +11,7 @@ use super::{
         Endpoint, //
     },
     per_cpu,
+    timer::now_ns,
     Connection,
     Tid,
     DATA, //
@@ -29,12 +30,19 @@ use crate::{
         GSO_PAYLOAD, //
     },
     protocol::{
+        acks::{
+            Ack,
+            Unacknowledged, //
+        },
         cork::Cork,
         cpl::Opcode,
         limits::MEMORY_RETRY_MS, //
     }, //
 };
-use core::mem;
+use core::{
+    cell::Cell,
+    mem, //
+};
 use rdma_support::prelude::*;
 
 /// What a turn from the backlog counts for in the budget, apart from the bytes that it copies.
@@ -57,6 +65,7 @@ pub(crate) struct DataPath {
     pub(crate) is_behind: bool,
     /// The directions take turns to start, or one could spend every budget.
     sends_first: bool,
+    unacknowledged: Unacknowledged,
 }
 
 /// What lasts from one batch to the next.
@@ -64,7 +73,7 @@ pub(crate) struct DataPath {
 pub(crate) struct Outbox {
     pub(crate) staging: Staging,
     cork: Cork,
-    /// The budget has ended the client's last batch.
+    /// The client has an answer to send, or the budget has ended its last batch.
     is_owed_room: bool,
 }
 
@@ -235,7 +244,7 @@ impl Connection {
         let may_wait =
             batch.may_wait && has_room && outbox.staging.bytes() + LARGE_POST <= GSO_PAYLOAD;
         let sent_ns = self.posted_at.load(Relaxed);
-        if batch.is_post && written != 0 && outbox.cork.post(may_wait, sent_ns, per_cpu::now_ns) {
+        if batch.is_post && written != 0 && outbox.cork.post(may_wait, sent_ns, now_ns) {
             interface.counters.tx_held_posts.inc();
             per_cpu::await_posts(self);
         } else {
@@ -311,22 +320,31 @@ impl Connection {
             return;
         };
         let unread = tcp.unread();
-        let (mut ends_run, is_open, outbox) = (false, data.is_open, &mut data.outbox);
+        let (is_open, outbox) = (data.is_open, &mut data.outbox);
+        let (mut ends_run, spares_ack, has_answer) = (false, Cell::new(false), Cell::new(false));
         let take = |rx: &mut RxData<'_>| {
             if !self.requests.abort.is_raised() {
                 let length = rx.remaining();
                 self.interface()
                     .cpl_with(Opcode::RxData, self.id, format_args!(" {length} bytes"));
                 endpoint.rx_data(tid, rx);
-                ends_run |= !rx.keeps_run;
+                let notes = *rx.notes();
+                ends_run |= !notes.keeps_run;
+                spares_ack.set(notes.spares_ack);
+                has_answer.set(has_answer.get() | notes.has_answer);
             }
         };
         let answer = |tcp: &mut Tcp| {
-            if self.requests.send.is_raised() {
+            outbox.is_owed_room |= has_answer.take();
+            if outbox.is_owed_room || self.requests.send.is_raised() {
                 self.offer_room_to((tid, &**endpoint), is_open, tcp, outbox);
+            }
+            if spares_ack.get() {
+                self.spare_ack(tcp, &mut data.unacknowledged, unread);
             }
         };
         let taken = tcp.receive(take, answer);
+        data.outbox.is_owed_room |= has_answer.get();
         if ends_run {
             data.outbox.cork.end_run();
         }
@@ -343,6 +361,21 @@ impl Connection {
             Taken::All | Taken::Awaiting | Taken::Stalled => {}
             Taken::OverBudget => per_cpu::await_budget(self),
             Taken::Unreadable => self.fail_unreadable(),
+        }
+    }
+
+    /// Has the acknowledgement of `read` bytes wait for a packet to carry it, if it may.
+    #[inline]
+    fn spare_ack(self: &Arc<Self>, tcp: &mut Tcp, count: &mut Unacknowledged, read: u32) {
+        match count.add(
+            read as usize,
+            tcp.unacknowledged() as usize,
+            tcp.mss().max(1),
+        ) {
+            Ack::AsUsual => (),
+            Ack::Delayed => tcp.delay_ack(),
+            Ack::Withheld if tcp.withhold_ack() => per_cpu::await_ack(self),
+            Ack::Withheld => (),
         }
     }
 
@@ -464,7 +497,7 @@ impl Tid {
         });
         // This is after the unlock, so that softirqs do not count as a gap between two posts.
         if !is_waiting {
-            connection.posted_at.store(per_cpu::now_ns(), Relaxed);
+            connection.posted_at.store(now_ns(), Relaxed);
         }
         sent.unwrap_or_else(|| {
             connection.requests.send.raise();

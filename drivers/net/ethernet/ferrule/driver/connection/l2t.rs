@@ -158,10 +158,7 @@ impl Table {
         if present.as_ref().is_some_and(|it| has_exit(it.state())) {
             return;
         }
-        let shared = Flow {
-            is_tcp: true,
-            ..Flow::between(flow.source.ip(), flow.destination.ip(), flow.ifindex)
-        };
+        let shared = Flow::between(flow.source.ip(), flow.destination.ip(), flow.ifindex).of_tcp();
         let agrees = shared
             .route(netdev.net(&rcu), None)
             .is_ok_and(|it| exit_of(&it, &rcu) == exit);

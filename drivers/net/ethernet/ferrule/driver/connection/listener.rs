@@ -12,8 +12,7 @@ use super::{
     port::{
         canonical,
         Port,
-        Purpose,
-        Reservation, //
+        Purpose, //
     },
     resources::Resources, //
 };
@@ -27,9 +26,12 @@ use crate::{
         },
         tcp::Congestion, //
     },
-    driver::demux::claims::{
-        listen_key,
-        ListenClaim, //
+    driver::demux::{
+        claims::{
+            listen_key,
+            ListenClaim, //
+        },
+        reservations::Reservation, //
     },
     protocol::{
         cpl::Opcode,
@@ -37,8 +39,7 @@ use crate::{
         lifecycle::Lifecycle,
         limits::{
             MAX_BACKLOG,
-            MEMORY_RETRY_MS,
-            MIN_BACKLOG, //
+            MEMORY_RETRY_MS, //
         },
         loopback::translate, //
     }, //
@@ -144,7 +145,7 @@ impl Listener {
         let resources = Resources::new(port, id, tuple, socket, reservation, owner, self.tos)?;
         let tid = resources.tid();
         // TCP has let the tuple be used again, so any connection that still has it is closed.
-        resources.publish(|_| true)?;
+        resources.publish(true)?;
 
         interface.cpl_with(Opcode::PassAcceptReq, id, format_args!(" {local} < {peer}"));
         let endpoint = self.server.pass_accept_req(&tid);
@@ -219,6 +220,9 @@ impl Stid {
         server: Arc<dyn Server>,
     ) -> Result<Self> {
         let (reservation, bound) = port.reserve(canonical(req.local), Purpose::Listen)?;
+        let has_v4 = bound.is_ipv6() && bound.ip().is_unspecified() && !req.v6_only;
+        let v4 = (Ipv4Addr::UNSPECIFIED, bound.port()).into();
+        let v4 = (has_v4.then(|| port.reserve(v4, Purpose::Listen))).transpose()?;
         let owner = port.owner(req.owned, bound.ip())?;
         let receiver = match req.owned {
             Owned::ByCaller => Owner::without_user(&port.host()?, bound.is_ipv6())?,
@@ -227,7 +231,7 @@ impl Stid {
         let listener = pin_init!(Listener {
             id,
             local: bound,
-            backlog: req.backlog.clamp(MIN_BACKLOG, MAX_BACKLOG),
+            backlog: req.backlog.min(MAX_BACKLOG),
             tos: req.tos,
             owner,
             server,
@@ -237,12 +241,11 @@ impl Stid {
         });
         let listener = Arc::pin_init(listener, GFP_KERNEL)?;
         let listener = ScopeGuard::new_with_data(listener, |it| it.close());
+        // This comes after the reservations, so that a port that has closed keeps none of them.
         (port.stids).insert(id, listener.clone(), listener.owner.user())?;
-        if bound.is_ipv6() && bound.ip().is_unspecified() && !req.v6_only {
-            let v4 = (Ipv4Addr::UNSPECIFIED, bound.port()).into();
-            listener.listen(port.reserve(v4, Purpose::Listen)?, &receiver)?;
+        for reserved in [v4, Some((reservation, bound))].into_iter().flatten() {
+            listener.listen(reserved, &receiver)?;
         }
-        listener.listen((reservation, bound), &receiver)?;
         Ok(Self(listener.dismiss()))
     }
 }

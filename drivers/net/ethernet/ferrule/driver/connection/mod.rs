@@ -17,6 +17,7 @@ pub(crate) mod per_cpu;
 pub(crate) mod port;
 pub(crate) mod proxy;
 mod resources;
+mod timer;
 
 use super::{
     demux::claims::Claimant,
@@ -164,9 +165,13 @@ pub(crate) struct Connection {
     #[pin]
     pub(crate) backlog_links: ListLinks,
     #[pin]
+    pub(crate) corked_links: ListLinks<{ per_cpu::CORKED }>,
+    #[pin]
+    pub(crate) ack_links: ListLinks<{ per_cpu::OWES_ACK }>,
+    #[pin]
     pub(crate) in_backlog: AtomicTracker,
     #[pin]
-    pub(crate) corked_links: ListLinks<{ per_cpu::CORKED }>,
+    pub(crate) owes_ack: AtomicTracker<{ per_cpu::OWES_ACK }>,
     #[pin]
     pub(crate) is_corked: AtomicTracker<{ per_cpu::CORKED }>,
 }
@@ -202,6 +207,8 @@ impl Connection {
             in_backlog <- AtomicTracker::new(),
             corked_links <- ListLinks::new(),
             is_corked <- AtomicTracker::new(),
+            ack_links <- ListLinks::new(),
+            owes_ack <- AtomicTracker::new(),
         });
         Arc::pin_init(connection, GFP_KERNEL)
     }
@@ -293,13 +300,16 @@ impl Output for Connection {
     #[inline]
     fn transmit<'a>(this: &Arc<Self>, segment: TxSegment<'a>, rcu: &'a rcu::Guard) -> Result<Sent> {
         let has_timed_out = segment.follows_timeout();
-        if is_due(&this.checked_at, 1) || has_timed_out {
+        let is_check_due = is_due(&this.checked_at, 1) || has_timed_out;
+        if is_check_due {
             this.check_path(has_timed_out, segment.follows_queued());
         }
         if segment.repeats_queued() && !this.has_moved.load(Relaxed) {
             return Err(EBUSY);
         }
-        let sent = this.path.send(segment, || this.path_changed(false), rcu);
+        let sent = this
+            .path
+            .send(segment, is_check_due, || this.path_changed(false), rcu);
         this.interface().count_drop(sent)
     }
 }
@@ -354,16 +364,25 @@ impl Worker<TIMER> for Connection {
 pub struct Tid(pub(crate) Arc<Connection>);
 
 impl Tid {
-    /// SET_TCB_FIELD. It sleeps.
-    pub(crate) fn set_options(&self, port: &Port, options: &Options) -> Result {
+    /// SET_TCB_FIELD, for the task that `owner` stands for, or else the current one. It sleeps.
+    pub(crate) fn set_options(
+        &self,
+        port: &Port,
+        options: &Options,
+        owner: Option<&Owner>,
+    ) -> Result {
         let (connection, interface) = (&self.0, self.0.interface());
         if let Some(tos) = options.tos {
             interface.cpl_with(Opcode::SetTcbField, self.id(), format_args!(" tos {tos}"));
             connection.path.set_tos(tos);
         }
         if options.owned == Owned::ByCaller {
-            connection.charge_to(None)?;
-            (connection.path).adopt(|| port.owner(options.owned, self.local().ip()))?;
+            connection.charge_to(owner)?;
+            connection.path.adopt(|| {
+                let current = || port.owner(options.owned, self.local().ip());
+                let owner = owner.cloned().map_or_else(current, Ok)?;
+                port.tids.transfer(self.id(), owner.user()).map(|()| owner)
+            })?;
         }
         // Last, because the control job then takes the socket, which would keep the charge out.
         connection.set_ack_timeout(options);

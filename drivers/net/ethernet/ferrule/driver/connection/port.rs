@@ -24,7 +24,7 @@ use crate::{
             claims::scope_of,
             pool::SharedDemux,
             reservations::{
-                self,
+                Reservation,
                 Reservations, //
             }, //
         },
@@ -63,8 +63,6 @@ pub(crate) enum Purpose<'a> {
     Connect(Option<&'a Owner>),
 }
 
-pub(crate) type Reservation = reservations::Reservation<Connection>;
-
 /// Dropping it sleeps.
 #[pin_data]
 pub(crate) struct Port {
@@ -75,7 +73,6 @@ pub(crate) struct Port {
     pub(crate) tids: IdTable<Connection>,
     #[pin]
     pub(crate) l2t: l2t::Table,
-    pub(crate) reservations: Arc<Reservations<Connection>>,
     pub(crate) control_queue: Queue,
     pub(crate) data_queue: Queue,
     pub(crate) demux: SharedDemux<Connection>,
@@ -92,13 +89,16 @@ impl Port {
             stids <- IdTable::new(MAX_LISTENERS, interface.clone()),
             tids <- IdTable::new(MAX_CONNECTIONS, interface.clone()),
             l2t <- l2t::Table::new(),
-            reservations: Reservations::new(demux.claims.clone())?,
             control_queue: Queue::clone(control_queue),
             data_queue: Queue::clone(data_queue),
             interface,
             demux,
         });
         Arc::pin_init(port, GFP_KERNEL)
+    }
+
+    pub(crate) fn reservations(&self) -> &Arc<Reservations> {
+        &self.demux.claims.reservations
     }
 
     /// Returns the host's namespace, unless that is dying.
@@ -125,16 +125,11 @@ impl Port {
     /// The port and its VLANs have the same link-local address, which is taken to be the port's.
     pub(crate) fn device_with(&self, address: IpAddr) -> Result<ARef<NetDevice>> {
         let rcu = &rcu::read_lock();
-        let candidates = if is_link_local(address) {
-            1
-        } else {
-            usize::MAX
-        };
-        let device = match address.is_loopback() {
-            true => self.host()?.device_with(address, rcu),
-            false => self.netdev(rcu).and_then(|port| {
-                (port.with_vlans(rcu).take(candidates)).find(|it| it.has_address(address, rcu))
-            }),
+        let has_it = |device: &&NetDevice| device.has_address(address, rcu);
+        let device = match self.netdev(rcu) {
+            _ if address.is_loopback() => self.host()?.device_with(address, rcu),
+            port if is_link_local(address) => port.filter(has_it),
+            port => port.and_then(|it| it.with_vlans(rcu).find(has_it)),
         };
         device.map(ARef::from).ok_or(EADDRNOTAVAIL)
     }
@@ -170,7 +165,8 @@ impl Port {
             Purpose::Connect(owner) => owner.filter(|it| it.bound_device() == 0),
         };
         let spare = spare.filter(|it| it.has_user() && !on_device);
-        let mut reserved = (self.reservations).reserve(&host, local, (ifindex, vrf), spare);
+        let mut reserved =
+            (self.reservations()).reserve((&self.interface, &host), local, (ifindex, vrf), spare);
         if matches!(purpose, Purpose::Listen) {
             reserved = reserved.and_then(|it| it.0.set_exclusive(true).map(|()| it));
         }
@@ -205,7 +201,7 @@ impl Port {
             return Err(ENODEV);
         }
         let old = self.interface.host_ifindex.xchg(netdev.ifindex(), Relaxed);
-        self.reservations.change_device(old, netdev.ifindex());
+        (self.reservations()).change_device(&self.interface, old, netdev.ifindex());
         self.demux.claims.add_interface(&self.interface)
     }
 
@@ -227,8 +223,7 @@ impl Port {
     /// Lets go of everything in the port's namespace.
     pub(crate) fn close(&self) {
         self.abort_all();
-        self.demux.time_wait.forget(&self.interface);
-        self.reservations.close();
+        self.reservations().close(&self.interface);
     }
 
     /// Sends what the engine's IP layer has made: a segment of a listener's handshake or of

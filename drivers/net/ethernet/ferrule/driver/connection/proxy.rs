@@ -5,8 +5,7 @@
 use super::{
     client::{
         ActOpenReq,
-        Options,
-        Owned, //
+        Options, //
     },
     open::Dialler,
     port::Port,
@@ -52,17 +51,6 @@ impl Proxy {
 
     /// Gives a connection the task's type of service, owner, share and memory cgroup. It sleeps.
     pub fn adopt(&self, tid: &Tid) -> Result {
-        if self.options.owned == Owned::ByCaller {
-            tid.0.charge_to(Some(&self.owner))?;
-            tid.0.path.adopt(|| {
-                self.port.tids.transfer(tid.id(), self.owner.user())?;
-                Ok(self.owner.clone())
-            })?;
-        }
-        let rest = Options {
-            owned: Owned::ByKernel,
-            ..self.options
-        };
-        tid.set_options(&self.port, &rest)
+        tid.set_options(&self.port, &self.options, Some(&self.owner))
     }
 }

@@ -3,10 +3,7 @@
 //! All that a connection holds and only a task can release: its socket, and its places in tables.
 
 use super::{
-    port::{
-        Port,
-        Reservation, //
-    },
+    port::Port,
     Connection,
     Tid, //
 };
@@ -25,10 +22,10 @@ use crate::{
                 scope_of,
                 scoped_key,
                 Claimant,
-                ScopedKey,
-                TupleClaim, //
+                ScopedKey, //
             },
-            input::holds, //
+            input::holds,
+            reservations::Reservation, //
         },
         engine::path::Review, //
     },
@@ -52,16 +49,12 @@ impl TableEntries {
     fn key(&self) -> ScopedKey {
         scoped_key(&self.connection.path.tuple, self.connection.path.scope)
     }
-
-    fn is_ours(&self, claim: &TupleClaim<Connection>) -> bool {
-        matches!(claim, TupleClaim::Live(it) if Arc::ptr_eq(it, &self.connection))
-    }
 }
 
 impl Drop for TableEntries {
     fn drop(&mut self) {
         let (connection, port) = (&self.connection, &self.port);
-        (port.demux.claims.tuples).remove_if(&self.key(), |claim| self.is_ours(claim));
+        (port.demux.claims.tuples).remove_if(&self.key(), |it| Arc::ptr_eq(it, connection));
         port.tids.remove(connection.id);
         connection.timer.stop();
         connection.data_job.stop();
@@ -149,18 +142,18 @@ impl Resources {
         }
     }
 
-    /// Has the demux find the connection, in place of a claim that `yields`.
-    pub(crate) fn publish(&self, yields: impl FnOnce(&TupleClaim<Connection>) -> bool) -> Result {
-        let claim = TupleClaim::Live(self.entries.connection.clone());
-        let tuples = &self.entries.port.demux.claims.tuples;
-        tuples.replace_if(self.entries.key(), claim, yields, GFP_KERNEL)
+    /// Has the demux find the connection. If it `replaces`, it takes the tuple from any other.
+    pub(crate) fn publish(&self, replaces: bool) -> Result {
+        let TableEntries { connection, port } = &self.entries;
+        let (tuples, key) = (&port.demux.claims.tuples, self.entries.key());
+        tuples.replace_if(key, connection.clone(), |_| replaces, GFP_KERNEL)
     }
 
     /// Sends the SYN, unless the tuple is in use. If `may_wait`, one that is closing does not count.
     pub(crate) fn dial(&self, may_wait: bool) -> Result<Dialled> {
         let TableEntries { connection, port } = &self.entries;
         let tuple = &connection.path.tuple;
-        let holder = || port.demux.claims.connection(&self.entries.key());
+        let holder = || port.demux.claims.tuples.get_cloned(&self.entries.key());
         if let Some(predecessor) = holder() {
             if !may_wait || !predecessor.is_closing() || !predecessor.set_successor(connection) {
                 return Err(EADDRINUSE);
@@ -177,7 +170,7 @@ impl Resources {
         }
         // The caller speaks first, so the handshake's last ACK can travel with its data.
         self.socket.delay_acks();
-        self.publish(|claim| matches!(claim, TupleClaim::TimeWait(..)))
+        self.publish(false)
             .and_then(|()| self.socket.connect(port.in_engine(tuple.peer)))
             .map(|()| Dialled::Now)
             .map_err(|error| match error {
@@ -185,11 +178,5 @@ impl Resources {
                 EEXIST | EADDRNOTAVAIL => EADDRINUSE,
                 _ => error,
             })
-    }
-
-    /// Keeps the tuple the engine's after the connection's end.
-    pub(crate) fn enter_time_wait(&self) {
-        let time_wait = &self.entries.port.demux.time_wait;
-        time_wait.keep(&self.entries.connection.path, |it| self.entries.is_ours(it));
     }
 }

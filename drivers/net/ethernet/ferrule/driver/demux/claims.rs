@@ -2,6 +2,7 @@
 
 //! What an engine claims of its host's traffic: tuples, and the ports that it listens on.
 
+use super::reservations::Reservations;
 use crate::{
     abstractions::owner::Owner,
     driver::engine::{
@@ -15,18 +16,11 @@ use crate::{
         TupleKey, //
     }, //
 };
-use core::{
-    iter,
-    net::{
-        IpAddr,
-        Ipv4Addr,
-        Ipv6Addr,
-        SocketAddr, //
-    }, //
-};
-use kernel::rbtree::{
-    RBTree,
-    RBTreeNodeReservation, //
+use core::net::{
+    IpAddr,
+    Ipv4Addr,
+    Ipv6Addr,
+    SocketAddr, //
 };
 use rdma_support::{
     net::{
@@ -36,8 +30,6 @@ use rdma_support::{
     prelude::*,
     rcu_map::RcuMap, //
 };
-
-const WORD_BITS: usize = u32::BITS as usize;
 
 /// What the demux needs of a live connection. It may be dropped in any context.
 pub(crate) trait Claimant: Send + Sync + 'static {
@@ -59,15 +51,10 @@ pub(crate) trait Claimant: Send + Sync + 'static {
     fn redirected(&self, device: &NetDevice, packet: &[u8]);
 }
 
-/// Returns a tuple's [`HostPath::scope`].
-///
-/// `device` is the one that has the local address.
+/// Returns a tuple's [`HostPath::scope`]. `device` is the one that has the local address.
 #[inline(always)]
 pub(crate) fn scope_of(tuple: &Tuple, device: &NetDevice, rcu: &rcu::Guard) -> i32 {
-    match tuple.is_link_local() {
-        true => device.ifindex(),
-        false => device.vrf_index(rcu),
-    }
+    device.scope(tuple.is_link_local(), rcu)
 }
 
 /// A tuple with its scope.
@@ -77,13 +64,6 @@ pub(crate) type ScopedKey = [u32; 10];
 pub(crate) fn scoped_key(tuple: &Tuple, scope: i32) -> ScopedKey {
     let [ports, a, b, c, d, e, f, g, h]: TupleKey = tuple.key();
     [ports, a, b, c, d, e, f, g, h, scope as u32]
-}
-
-/// The holder of a tuple.
-pub(crate) enum TupleClaim<C> {
-    Live(Arc<C>),
-    /// The number tells it from an earlier claim on the same tuple.
-    TimeWait(Arc<Interface>, u64),
 }
 
 /// An address, a port and the index of an adapter's device in the engine.
@@ -107,7 +87,7 @@ pub(crate) struct ListenClaim {
 #[pin_data]
 pub(crate) struct Claims<C: Claimant> {
     #[pin]
-    pub(crate) tuples: RcuMap<ScopedKey, TupleClaim<C>>,
+    pub(crate) tuples: RcuMap<ScopedKey, Arc<C>>,
     #[pin]
     pub(crate) listeners: RcuMap<ListenKey, ListenClaim>,
     /// The adapters, by the index of their port.
@@ -116,68 +96,19 @@ pub(crate) struct Claims<C: Claimant> {
     /// The keys of `interfaces`, oldest first.
     #[pin]
     ports: SpinLockBh<KVec<i32>>,
-    /// A bit for each port number in use, so that the host's own packets cost no lookup.
-    bits: KVec<Atomic<u32>>,
-    /// How many users each of those numbers has. The bits are written under this lock.
-    #[pin]
-    users: Mutex<RBTree<u16, u32>>,
+    pub(crate) reservations: Arc<Reservations>,
 }
 
 impl<C: Claimant> Claims<C> {
     pub(crate) fn new() -> Result<Arc<Self>> {
-        let mut bits = KVec::with_capacity((1 << u16::BITS) / WORD_BITS, GFP_KERNEL)?;
-        for _ in 0..bits.capacity() {
-            bits.push(Atomic::new(0), GFP_KERNEL)?;
-        }
         let claims = try_pin_init!(Self {
             tuples <- RcuMap::new(),
             listeners <- RcuMap::new(),
             interfaces <- RcuMap::new(),
             ports <- new_spinlock_bh!(KVec::new()),
-            bits,
-            users <- new_mutex!(RBTree::new()),
+            reservations: Reservations::new()?,
         });
         Arc::pin_init(claims, GFP_KERNEL)
-    }
-
-    #[inline]
-    fn bit(&self, port: u16) -> Option<(&Atomic<u32>, u32)> {
-        let port = usize::from(port);
-        Some((self.bits.get(port / WORD_BITS)?, 1 << (port % WORD_BITS)))
-    }
-
-    fn set_bit(&self, port: u16, in_use: bool) {
-        if let Some((word, bit)) = self.bit(port) {
-            let others = word.load(Relaxed) & !bit;
-            word.store(if in_use { others | bit } else { others }, Relaxed);
-        }
-    }
-
-    /// Returns whether any claim can have this local port number.
-    #[inline]
-    pub(crate) fn uses_number(&self, port: u16) -> bool {
-        self.bit(port)
-            .is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
-    }
-
-    /// Has the hooks look at the segments for a port number, while the result lives.
-    pub(crate) fn use_number(self: &Arc<Self>, port: u16) -> Result<NumberUse<C>> {
-        let node = RBTreeNodeReservation::new(GFP_KERNEL)?;
-        let mut users = self.users.lock();
-        match users.get_mut(&port) {
-            Some(count) => *count += 1,
-            None => drop(users.insert(node.into_node(port, 1))),
-        }
-        self.set_bit(port, true);
-        Ok(NumberUse(self.clone(), port))
-    }
-
-    /// Returns the live connection that has a tuple.
-    pub(crate) fn connection(&self, key: &ScopedKey) -> Option<Arc<C>> {
-        match self.tuples.get(key, &rcu::read_lock())? {
-            TupleClaim::Live(connection) => Some(connection.clone()),
-            TupleClaim::TimeWait(..) => None,
-        }
     }
 
     pub(crate) fn add_interface(&self, interface: &Arc<Interface>) -> Result {
@@ -195,20 +126,29 @@ impl<C: Claimant> Claims<C> {
         self.interfaces.remove(&ifindex);
     }
 
-    /// Yields the adapters that serve an address of `device`: its own, and a VLAN's parent's.
-    pub(crate) fn interfaces_of<'a>(
+    /// Asks each adapter that serves an address of `device`, until one has an answer.
+    ///
+    /// Those are the device's own adapter and that of a VLAN's parent. Every adapter in the default
+    /// VRF serves the loopback addresses.
+    pub(super) fn ask_serving<'a, T>(
         &'a self,
         device: &'a NetDevice,
         address: IpAddr,
         rcu: &'a rcu::Guard,
-    ) -> impl Iterator<Item = &'a Arc<Interface>> {
+        ask: impl Fn(&'a Interface) -> Option<T>,
+    ) -> Option<T> {
+        let ask = |port: &NetDevice| ask(self.interfaces.get(&port.ifindex(), rcu)?);
+        let net = device.net(rcu);
+        if address.is_loopback() && device.is_loopback() {
+            return (self.ports.lock().iter())
+                .filter_map(|index| net.device(*index, rcu))
+                .filter(|port| port.vrf_index(rcu) == 0)
+                .find_map(ask);
+        }
         // A port and its VLANs have the same link-local address, which is taken to be the port's.
-        let parent = device
-            .vlan_parent()
-            .filter(|parent| parent.net(rcu).as_raw() == device.net(rcu).as_raw())
-            .filter(|_| !is_link_local(address));
-        Iterator::chain(iter::once(device), parent)
-            .filter_map(move |netdev| self.interfaces.get(&netdev.ifindex(), rcu))
+        let parent = (device.vlan_parent())
+            .filter(|parent| parent.net(rcu).as_raw() == net.as_raw() && !is_link_local(address));
+        ask(device).or_else(|| ask(parent?))
     }
 
     /// Finds the listener on an address of `device`, or else on its family's wildcard.
@@ -223,39 +163,11 @@ impl<C: Claimant> Claims<C> {
             SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         };
         let on = |address| {
-            let listener_of = |interface: &'a Arc<Interface>| {
+            self.ask_serving(device, local.ip(), rcu, |interface| {
                 let key = listen_key(SocketAddr::new(address, local.port()), interface);
-                Some((&**interface, self.listeners.get(&key, rcu)?))
-            };
-            if !(local.ip().is_loopback() && device.is_loopback()) {
-                return self
-                    .interfaces_of(device, local.ip(), rcu)
-                    .find_map(listener_of);
-            }
-            // Every adapter in the default VRF serves the loopback addresses.
-            self.ports.lock().iter().find_map(|index| {
-                let port = device.net(rcu).device(*index, rcu)?;
-                let interface = self.interfaces.get(index, rcu);
-                listener_of(interface.filter(|_| port.vrf_index(rcu) == 0)?)
+                Some((interface, self.listeners.get(&key, rcu)?))
             })
         };
         on(local.ip()).or_else(|| on(wildcard))
-    }
-}
-
-/// One user of a port number. Dropping it sleeps.
-pub(crate) struct NumberUse<C: Claimant>(Arc<Claims<C>>, u16);
-
-impl<C: Claimant> Drop for NumberUse<C> {
-    fn drop(&mut self) {
-        let Self(claims, port) = self;
-        let mut users = claims.users.lock();
-        match users.get_mut(port) {
-            Some(count) if *count > 1 => *count -= 1,
-            _ => {
-                users.remove(port);
-                claims.set_bit(*port, false);
-            }
-        }
     }
 }

@@ -11,8 +11,7 @@ use super::claims::{
     scoped_key,
     Claimant,
     Claims,
-    ListenClaim,
-    TupleClaim, //
+    ListenClaim, //
 };
 use crate::{
     abstractions::{
@@ -56,6 +55,7 @@ use rdma_support::{
     net::{
         netfilter::{
             find_at_local_input,
+            Continuation,
             Hook,
             Intercepted, //
         },
@@ -161,31 +161,30 @@ impl<C: Claimant> Claims<C> {
         segment: &Segment,
         rcu: &'a rcu::Guard,
     ) -> Option<Target<'a, C>> {
-        let tuple = &segment.tuple;
-        let scope = scope_of(tuple, link, rcu);
-        let time_wait = match self.tuples.get(&scoped_key(tuple, scope), rcu) {
-            Some(TupleClaim::Live(connection)) if !(segment.opens && connection.is_closing()) => {
-                return Some(Target::Connection(connection))
-            }
-            Some(TupleClaim::TimeWait(interface, _)) => Some(&**interface),
-            _ => None,
-        };
+        let (tuple, opens) = (&segment.tuple, segment.opens);
+        let (address, scope) = (tuple.local.ip(), scope_of(tuple, link, rcu));
+        let connection = self.tuples.get(&scoped_key(tuple, scope), rcu);
+        if let Some(connection) = connection.filter(|it| !(opens && it.is_closing())) {
+            return Some(Target::Connection(connection));
+        }
         let socket = tcp::state_of(link, tuple.local, tuple.peer, rcu);
-        let host = holder(socket);
-        let listener = || {
-            let device = device_with(link, tuple.local.ip(), rcu)
-                .filter(|device| scope_of(tuple, device, rcu) == scope)?;
-            let (interface, claim) = self.listener(device, tuple.local, rcu)?;
-            let engine = || {
-                let (device, tuple) = (interface.device(rcu), translate_tuple(tuple));
-                device.map_or(Holds::Nothing, |device| holds(device, &tuple, rcu))
-            };
-            // A wildcard is reserved on the port alone, so the host may listen elsewhere.
-            (socket != Some(tcp::State::Listen) && is_for_listener(segment.opens, host, engine))
-                .then_some(Target::Listener(interface, claim))
+        let host = Some(holder(socket)).filter(|it| *it != Holds::Connection)?;
+        let device =
+            device_with(link, address, rcu).filter(|it| scope_of(tuple, it, rcu) == scope)?;
+        let engine = |interface: &Interface| {
+            let (device, tuple) = (interface.device(rcu), translate_tuple(tuple));
+            device.map_or(Holds::Nothing, |device| holds(device, &tuple, rcu))
         };
-        let time_wait = time_wait.filter(|_| is_for_time_wait(segment.opens, host));
-        listener().or(time_wait.map(Target::TimeWait))
+        // A wildcard is reserved on the port alone, so the host may listen elsewhere.
+        let listener = (self.listener(device, tuple.local, rcu)).filter(|(it, _)| {
+            socket != Some(tcp::State::Listen) && is_for_listener(opens, host, || engine(it))
+        });
+        match listener {
+            Some((interface, claim)) => Some(Target::Listener(interface, claim)),
+            None => self.ask_serving(device, address, rcu, |it| {
+                is_for_time_wait(opens, || engine(it)).then_some(Target::TimeWait(it))
+            }),
+        }
     }
 
     /// `link` returns the device that the packet came by, and is told if it is link-local.
@@ -196,16 +195,14 @@ impl<C: Claimant> Claims<C> {
         rcu: &'a rcu::Guard,
     ) -> Option<Match<'a, C>> {
         match arrival {
-            Arrival::Segment(segment) if self.uses_number(segment.tuple.local.port()) => {
+            Arrival::Segment(segment) if self.reservations.may_use(segment.tuple.local.port()) => {
                 let target = self.target(link(segment.tuple.is_link_local())?, &segment, rcu)?;
                 Some(Match::Segment(segment, target))
             }
             Arrival::Icmp(icmp) => {
                 let scope = scope_of(&icmp.tuple, link(icmp.tuple.is_link_local())?, rcu);
-                match self.tuples.get(&scoped_key(&icmp.tuple, scope), rcu)? {
-                    TupleClaim::Live(connection) => Some(Match::Icmp(icmp, connection)),
-                    TupleClaim::TimeWait(..) => None,
-                }
+                let connection = self.tuples.get(&scoped_key(&icmp.tuple, scope), rcu)?;
+                Some(Match::Icmp(icmp, connection))
             }
             Arrival::Segment(_) | Arrival::LaterFragment(_) => None,
         }
@@ -241,9 +238,9 @@ impl<C: Claimant> Claims<C> {
         link: Option<&'a NetDevice>,
         rcu: &'a rcu::Guard,
     ) -> Option<()> {
-        let interface = self
-            .interfaces_of(device_with(link?, to, rcu)?, to, rcu)
-            .next()?;
+        // The loopback device fragments nothing.
+        let device = device_with(link?, to, rcu).filter(|_| !to.is_loopback())?;
+        let interface = self.ask_serving(device, to, rcu, Some)?;
         interface.counters.demux_fragment_copies.inc();
         receive(skb.duplicate()?, interface, rcu);
         Some(())
@@ -269,6 +266,8 @@ fn take<'a, C: Claimant>(mut skb: Packet<'a>, found: Match<'a, C>, rcu: &'a rcu:
         Target::Connection(it) => (&*it.path().interface, Some(it.sock())),
         Target::Listener(it, _) | Target::TimeWait(it) => (it, None),
     };
+    // A connection that takes the early way does this as it sends.
+    interface.engine.refresh_sysctls(|| skb.device().net(rcu));
     deliver(skb, &segment.tuple, is_admitted, interface, sock, rcu);
 }
 
@@ -296,7 +295,6 @@ fn deliver<'a>(
         return interface.counters.demux_policy_drops.inc();
     }
     interface.counters.demux_backstop.inc();
-    interface.engine.refresh_sysctls(|| skb.device().net(rcu));
     if is_translated(tuple) && translate_headers(&mut skb, &[0]).is_err() {
         return;
     }
@@ -354,8 +352,11 @@ impl<C: Claimant> EarlyDemux<C> {
         segment: Segment,
         rcu: &'a rcu::Guard,
     ) -> Option<()> {
-        let tuple = &segment.tuple;
-        if !self.0.uses_number(tuple.local.port()) || segment.opens || !packet.is_ip_for_host() {
+        let (Self(claims), tuple) = (self, &segment.tuple);
+        if !claims.reservations.may_use(tuple.local.port())
+            || segment.opens
+            || !packet.is_ip_for_host()
+        {
             return None;
         }
         // The segments of a VRF are never taken here.
@@ -364,10 +365,7 @@ impl<C: Claimant> EarlyDemux<C> {
         } else {
             0
         };
-        let TupleClaim::Live(connection) = self.0.tuples.get(&scoped_key(tuple, scope), rcu)?
-        else {
-            return None;
-        };
+        let connection = claims.tuples.get(&scoped_key(tuple, scope), rcu)?;
         let path = connection.path();
         let mut skb = path.demux(packet, rcu)?.run_hooks::<LastInput<C>>(rcu)?;
         let is_admitted = if input::has_owner(&skb) {
@@ -429,29 +427,23 @@ impl<C: Claimant> FirstInput<C> {
 }
 
 impl<C: Claimant> Hook for FirstInput<C> {
+    const UNLESS_RUN_FOR: Continuation = input::continuation::<LastInput<C>>();
+
     fn inspect<'a>(&'a self, packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
-        if !input::is_run_by_adapter::<LastInput<C>>(&packet) {
-            self.set_owner(packet, rcu);
-        }
+        self.set_owner(packet, rcu);
     }
 }
 
 /// The last hook of local input.
 pub(crate) struct LastInput<C: Claimant>(pub(crate) Arc<Claims<C>>);
 
-impl<C: Claimant> LastInput<C> {
+impl<C: Claimant> Hook for LastInput<C> {
+    const UNLESS_RUN_FOR: Continuation = input::continuation::<Self>();
+
     #[inline(never)]
-    fn take<'a>(&'a self, packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
+    fn inspect<'a>(&'a self, packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
         let arrival = arrival(&packet);
         (self.0).intercept(packet, arrival, |skb, it| link(skb, it, rcu), rcu);
-    }
-}
-
-impl<C: Claimant> Hook for LastInput<C> {
-    fn inspect<'a>(&'a self, packet: Intercepted<'a>, rcu: &'a rcu::Guard) {
-        if !input::is_run_by_adapter::<Self>(&packet) {
-            self.take(packet, rcu);
-        }
     }
 }
 

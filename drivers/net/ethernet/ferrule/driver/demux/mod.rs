@@ -6,7 +6,6 @@ pub(crate) mod claims;
 pub(crate) mod input;
 pub(crate) mod pool;
 pub(crate) mod reservations;
-mod time_wait;
 
 use super::engine::Engine;
 use crate::abstractions::owner::Owner;
@@ -29,7 +28,6 @@ use rdma_support::{
     },
     prelude::*, //
 };
-use time_wait::TimeWait;
 
 /// An engine, hooked into its host, for connections of type `C`.
 ///
@@ -43,14 +41,13 @@ pub(crate) struct Demux<C: Claimant> {
     pub(crate) host_cookie: u64,
     pub(crate) engine: Arc<Engine>,
     pub(crate) claims: Arc<Claims<C>>,
-    pub(crate) time_wait: Arc<TimeWait<C>>,
     /// The owners of the connections that belong to no process: IPv4's, then IPv6's.
     kernel: [Option<Owner>; 2],
 }
 
 impl<C: Claimant> Demux<C> {
     /// Call this in a worker, whose cgroup becomes that of the kernel's connections.
-    fn new(host: &NetRef, queue: &Queue) -> Result<Self> {
+    fn new(host: &NetRef) -> Result<Self> {
         let claims = Claims::new()?;
         let early = Arc::new(EarlyDemux(claims.clone()), GFP_KERNEL)?;
         let first = Arc::new(FirstInput(claims.clone()), GFP_KERNEL)?;
@@ -63,7 +60,6 @@ impl<C: Claimant> Demux<C> {
         Ok(Self {
             engine: Engine::new()?,
             kernel: [Some(Owner::without_user(host, false)?), ipv6],
-            time_wait: TimeWait::new(queue, claims.clone())?,
             _last: Registration::at_local_input(host, netfilter::LAST, last)?,
             _first: Registration::at_local_input(host, netfilter::FIRST, first)?,
             _early: Registration::at_prerouting(host, netfilter::LAST, early)?,
@@ -75,11 +71,5 @@ impl<C: Claimant> Demux<C> {
     /// Returns the owner of a connection that belongs to no process.
     pub(crate) fn kernel_owner(&self, ipv6: bool) -> Result<&Owner> {
         self.kernel[usize::from(ipv6)].as_ref().ok_or(EAFNOSUPPORT)
-    }
-}
-
-impl<C: Claimant> Drop for Demux<C> {
-    fn drop(&mut self) {
-        self.time_wait.stop();
     }
 }

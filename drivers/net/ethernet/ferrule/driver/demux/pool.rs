@@ -20,78 +20,101 @@ use rdma_support::{
         NetDevice,
         NetRef, //
     },
-    prelude::*,
-    work::{
-        Kind,
-        WorkQueue, //
-    }, //
+    prelude::*, //
 };
 
 /// The demuxes, each with the number of its adapters.
 #[pin_data]
-struct List<C: Claimant> {
+pub(crate) struct Pool<C: Claimant> {
     #[pin]
     demuxes: Mutex<KVec<(Arc<Demux<C>>, usize)>>,
     /// A request is done, or a device is being removed.
     #[pin]
     changed: CondVar,
-    /// Runs the timers of TIME-WAIT.
-    timers: Queue,
+    /// It is ordered, so no namespace gets two engines.
+    requests: Queue,
 }
 
-impl<C: Claimant> List<C> {
+impl<C: Claimant> Pool<C> {
+    pub(crate) fn new(requests: Queue) -> Result<Arc<Self>> {
+        let pool = pin_init!(Self {
+            demuxes <- new_mutex!(KVec::new()),
+            changed <- new_condvar!(),
+            requests,
+        });
+        Arc::pin_init(pool, GFP_KERNEL)
+    }
+
     fn share(self: &Arc<Self>, host: &NetRef) -> Option<SharedDemux<C>> {
         let mut demuxes = self.demuxes.lock();
         let (demux, shares) = demuxes
             .iter_mut()
             .find(|(demux, _)| demux.host_cookie == host.cookie())?;
         *shares += 1;
-        Some(SharedDemux {
-            demux: demux.clone(),
-            list: self.clone(),
-        })
+        Some(SharedDemux(demux.clone(), self.clone()))
     }
 
-    /// Only the ordered queue of requests calls this, so no namespace gets two engines.
-    fn share_or_make(self: &Arc<Self>, host: &NetRef) -> Result<SharedDemux<C>> {
-        if let Some(share) = self.share(host) {
-            return Ok(share);
-        }
-        let demux = Arc::new(Demux::new(host, &self.timers)?, GFP_KERNEL)?;
+    fn make(self: &Arc<Self>, host: &NetRef) -> Result<SharedDemux<C>> {
+        let demux = Arc::new(Demux::new(host)?, GFP_KERNEL)?;
         self.demuxes.lock().push((demux.clone(), 1), GFP_KERNEL)?;
-        Ok(SharedDemux {
-            demux,
-            list: self.clone(),
-        })
+        Ok(SharedDemux(demux, self.clone()))
     }
 
-    fn wake_waiters(&self) {
+    /// Has those who wait for an engine look whether it is made, and their port still there.
+    pub(crate) fn wake_waiters(&self) {
         // A waiter holds the lock from its look until it sleeps.
         let _demuxes = self.demuxes.lock();
         self.changed.notify_all();
     }
+
+    /// Sleeps until there is an engine, the port is being removed, or the caller has a signal.
+    pub(crate) fn share_for(self: &Arc<Self>, netdev: &NetDevice) -> Result<SharedDemux<C>> {
+        let host = netdev.net(&rcu::read_lock()).try_hold().ok_or(ENODEV)?;
+        if let Some(share) = self.share(&host) {
+            return Ok(share);
+        }
+        let request = pin_init!(Request {
+            host,
+            pool: self.clone(),
+            job <- new_job!(&self.requests),
+            result <- new_mutex!(None),
+        });
+        let request = Arc::pin_init(request, GFP_KERNEL)?;
+        request.job.schedule(&request);
+        let mut demuxes = self.demuxes.lock();
+        let result = loop {
+            let result = request.result.lock().take();
+            if let Some(result) = result {
+                break result;
+            } else if !netdev.is_registered() {
+                break Err(ENODEV);
+            } else if self.changed.wait_interruptible(&mut demuxes) {
+                break Err(EINTR);
+            }
+        };
+        drop(demuxes);
+        request.job.cancel();
+        result
+    }
 }
 
 /// One adapter's share of a demux, which ends with the last share. Dropping it sleeps.
-pub(crate) struct SharedDemux<C: Claimant> {
-    demux: Arc<Demux<C>>,
-    list: Arc<List<C>>,
-}
+pub(crate) struct SharedDemux<C: Claimant>(Arc<Demux<C>>, Arc<Pool<C>>);
 
 impl<C: Claimant> Deref for SharedDemux<C> {
     type Target = Demux<C>;
 
     #[inline]
     fn deref(&self) -> &Demux<C> {
-        &self.demux
+        &self.0
     }
 }
 
 impl<C: Claimant> Drop for SharedDemux<C> {
     fn drop(&mut self) {
         // Our own reference outlasts the lock, so the demux is taken apart without it.
-        self.list.demuxes.lock().retain(|(demux, shares)| {
-            *shares -= usize::from(Arc::ptr_eq(demux, &self.demux));
+        self.1.demuxes.lock().retain(|(demux, shares)| {
+            *shares -= usize::from(Arc::ptr_eq(demux, &self.0));
             *shares != 0
         });
     }
@@ -100,7 +123,7 @@ impl<C: Claimant> Drop for SharedDemux<C> {
 #[pin_data]
 struct Request<C: Claimant> {
     host: NetRef,
-    list: Arc<List<C>>,
+    pool: Arc<Pool<C>>,
     #[pin]
     job: Job<Self>,
     #[pin]
@@ -115,66 +138,9 @@ impl<C: Claimant> Worker for Request<C> {
     }
 
     fn run(this: Arc<Self>) {
-        let result = this.list.share_or_make(&this.host);
+        let (pool, host) = (&this.pool, &this.host);
+        let result = pool.share(host).map_or_else(|| pool.make(host), Ok);
         *this.result.lock() = Some(result);
-        this.list.wake_waiters();
-    }
-}
-
-pub(crate) struct Pool<C: Claimant> {
-    requests: WorkQueue,
-    list: Arc<List<C>>,
-    _timers: WorkQueue,
-}
-
-impl<C: Claimant> Pool<C> {
-    pub(crate) fn new() -> Result<Self> {
-        let timers = WorkQueue::new(c"ferrule_timers", Kind::Unbound)?;
-        let handle = Queue::clone(&timers);
-        let list = pin_init!(List {
-            demuxes <- new_mutex!(KVec::new()),
-            changed <- new_condvar!(),
-            timers: handle,
-        });
-        Ok(Self {
-            requests: WorkQueue::new(c"ferrule_net", Kind::Ordered)?,
-            list: Arc::pin_init(list, GFP_KERNEL)?,
-            _timers: timers,
-        })
-    }
-
-    /// Has those who wait for an engine look whether their port is still there.
-    pub(crate) fn device_is_leaving(&self) {
-        self.list.wake_waiters();
-    }
-
-    /// Sleeps until there is an engine, the port is being removed, or the caller has a signal.
-    pub(crate) fn share_for(&self, netdev: &NetDevice) -> Result<SharedDemux<C>> {
-        let host = netdev.net(&rcu::read_lock()).try_hold().ok_or(ENODEV)?;
-        if let Some(share) = self.list.share(&host) {
-            return Ok(share);
-        }
-        let request = pin_init!(Request {
-            host,
-            list: self.list.clone(),
-            job <- new_job!(&self.requests),
-            result <- new_mutex!(None),
-        });
-        let request = Arc::pin_init(request, GFP_KERNEL)?;
-        request.job.schedule(&request);
-        let mut demuxes = self.list.demuxes.lock();
-        let result = loop {
-            let result = request.result.lock().take();
-            if let Some(result) = result {
-                break result;
-            } else if !netdev.is_registered() {
-                break Err(ENODEV);
-            } else if self.list.changed.wait_interruptible(&mut demuxes) {
-                break Err(EINTR);
-            }
-        };
-        drop(demuxes);
-        request.job.cancel();
-        result
+        pool.wake_waiters();
     }
 }

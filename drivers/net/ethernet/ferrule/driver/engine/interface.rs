@@ -7,7 +7,7 @@ use super::{
     Engine, //
 };
 use crate::{
-    abstractions::tcp::Snmp,
+    abstractions::tcp,
     protocol::cpl::{
         Opcode,
         MESSAGES, //
@@ -36,41 +36,22 @@ counters! {
         tx_by_host_route,
         tx_drops,
         tx_held_posts,
+        tx_late_acks,
         tx_cgroup_waits,
         budget_waits,
         path_updates,
         port_conflicts,
         accept_failures,
         id_refusals,
-        time_wait_evictions,
     }
 }
 
-/// The counters that the engine's TCP keeps itself.
-const TCP_COUNTERS: [(&CStr, Snmp); 6] = [
-    (c"tcp_in_segs", Snmp::InSegs),
-    (c"tcp_out_segs", Snmp::OutSegs),
-    (c"tcp_retransmits", Snmp::RetransSegs),
-    (c"tcp_syn_cookies", Snmp::SyncookiesSent),
-    (c"tcp_listen_drops", Snmp::ListenDrops),
-    (c"tcp_time_wait_overflows", Snmp::TimeWaitOverflow),
-];
-
-/// The names of the values that [`Adapter::counters`](crate::Adapter::counters) yields.
-pub const COUNTER_NAMES: &[&CStr] = &{
-    const TCP: usize = MESSAGES.len() + Counters::NAMES.len();
-    let mut names = [c""; TCP + TCP_COUNTERS.len()];
-    let mut index = 0;
-    while index < names.len() {
-        names[index] = match (index.checked_sub(MESSAGES.len()), index.checked_sub(TCP)) {
-            (None, _) => MESSAGES[index].counter,
-            (Some(index), None) => Counters::NAMES[index],
-            (_, Some(index)) => TCP_COUNTERS[index].0,
-        };
-        index += 1;
-    }
-    names
-};
+/// Yields the names of the values that [`Adapter::counters`](crate::Adapter::counters) yields.
+pub fn counter_names() -> impl Iterator<Item = &'static CStr> {
+    let messages = MESSAGES.iter().map(|it| it.counter);
+    let own = Iterator::chain(messages, Counters::NAMES.iter().copied());
+    Iterator::chain(own, tcp::COUNTERS.map(|it| it.name))
+}
 
 /// It knows its devices only by their indexes, so that it may be dropped in any context.
 pub(crate) struct Interface {
@@ -92,11 +73,11 @@ impl Interface {
         self.engine.net.device(self.engine_ifindex, rcu)
     }
 
-    /// Yields the counts, in the order of [`COUNTER_NAMES`].
+    /// Yields the counts, in the order of [`counter_names`].
     pub(crate) fn counts(&self) -> impl Iterator<Item = u64> + '_ {
         let messages = self.messages.iter().map(Counter::get);
         let own = Iterator::chain(messages, self.counters.iter().map(|it| it.1));
-        Iterator::chain(own, TCP_COUNTERS.map(|(_, it)| it.read(&self.engine.net)))
+        Iterator::chain(own, tcp::COUNTERS.map(|it| it.read(&self.engine.net)))
     }
 
     /// Counts and traces a message.
@@ -114,7 +95,7 @@ impl Interface {
     }
 
     /// Counts and traces a message, with details that start with a space.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn cpl_with(&self, opcode: Opcode, id: u32, details: fmt::Arguments<'_>) {
         self.messages[opcode as usize].inc();
         if trace::ferrule_cpl_enabled() {

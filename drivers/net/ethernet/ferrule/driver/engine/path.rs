@@ -215,12 +215,12 @@ impl HostPath {
         })
     }
 
-    /// Has `output` hold the current route. Returns whether that has another exit than before.
+    /// Has `output` hold the current route. If that is a new one, returns whether its exit is new too.
     #[inline(always)]
-    fn refresh(&self, state: &mut State, rcu: &rcu::Guard) -> Result<bool> {
+    fn refresh(&self, state: &mut State, rcu: &rcu::Guard) -> Result<Option<bool>> {
         match state.output.as_ref().is_some_and(Route::is_current) {
-            true => Ok(false),
-            false => self.look_up(state, rcu),
+            true => Ok(None),
+            false => self.look_up(state, rcu).map(Some),
         }
     }
 
@@ -236,11 +236,12 @@ impl HostPath {
     }
 
     /// Sends a segment. It calls `needs_review` if the route has changed in a way that the control
-    /// job must see to.
+    /// job must see to. The MTU of a route that is still current is looked at only if `is_check_due`.
     #[inline(always)]
     pub(crate) fn send<'a>(
         &self,
         mut segment: TxSegment<'a>,
+        is_check_due: bool,
         needs_review: impl FnOnce(),
         rcu: &'a rcu::Guard,
     ) -> Result<Sent> {
@@ -258,9 +259,9 @@ impl HostPath {
         if old != keys {
             state.output = None;
         }
-        let has_moved = self.refresh(state, rcu)?;
+        let new = self.refresh(state, rcu)?;
         let (route, owner) = state.way_out()?;
-        if has_moved || route.mtu() != state.mtu {
+        if new == Some(true) || ((new.is_some() || is_check_due) && route.mtu() != state.mtu) {
             needs_review();
         }
         let (routed, is_local) = (keys.apply(segment, route, owner, rcu)?, state.is_local);

@@ -44,7 +44,6 @@ use super::{
     Queues,
     Storage,
     Stream,
-    Traffic,
     Wire, //
 };
 use crate::protocol::{
@@ -305,12 +304,6 @@ impl<S: Storage> Stream<S> {
     #[inline]
     pub(crate) fn take_run_start(&mut self) -> bool {
         (self.acks.as_mut()).is_some_and(|it| mem::take(&mut it.requester.starts_run))
-    }
-
-    /// Whether anything but signals has come since [`Self::take_traffic`].
-    #[inline]
-    pub(crate) fn has_received(&self) -> bool {
-        self.receiver.traffic != Traffic::default()
     }
 
     /// Whether our next request waits for the peer to post a receive.

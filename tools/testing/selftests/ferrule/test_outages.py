@@ -9,6 +9,8 @@ from pathlib import Path
 from lib.adapter import host_socket, refused
 from lib.host import MAIN
 from lib.iwarp import check_sends, connect_apps, start_app
+from lib.iwarp_peer import Peer
+from lib.iwarp_wire import REQUEST_KEY, Frame
 from lib.kernel import KernelLog, set_value
 from lib.ktap import case, defer, equal, main, scope, wait_until
 from lib.owners import PATH_MOVED
@@ -79,6 +81,34 @@ def a_waiting_device_can_be_given_another_port():
     wait_until(lambda: not folder(client).exists(), "the client's device to go", 10)
 
 
+@case()
+def a_port_that_is_renamed_to_the_old_name_is_taken():
+    (_, server), apps = in_use()
+    apps[1].listen("0.0.0.0", free_port())
+    server.host.ip("link delete eth0", "link add other type dummy")
+    equal(state(server), "DOWN")
+    server.host.ip("link set other name eth0", "link set eth0 up")
+    equal(state(server), "ACTIVE")
+
+
+@case()
+def a_connection_between_link_local_addresses_ends_with_its_port():
+    (client, server), apps = in_use()
+    for number, node in enumerate((client, server), 1):
+        node.host.ip(f"address add fe80::{number}/64 dev eth0 nodad")
+    apps[1].listen("::", port := free_port())
+    with client.host.entered():
+        caller = host_socket(client.host, socket.AF_INET6)
+        caller.connect(("fe80::2", port, 0, socket.if_nametoindex("eth0")))
+    Peer(caller).put(Frame().pack(REQUEST_KEY))
+    qp = apps[1].qp(apps[1].expect(Cm.CONNECT_REQUEST).id)
+    qp.accept()
+    qp.expect(Cm.ESTABLISHED)
+    server.host.ip("link delete eth0")
+    qp.expect(Cm.DISCONNECTED)
+    equal(state(server), "DOWN")
+
+
 @case(debug=True)
 def the_wait_has_an_end():
     ((_, server), apps), log = in_use(), KernelLog()
@@ -109,6 +139,20 @@ def an_nvme_disk_recovers_with_no_command():
     link_main_pair(client, server)
     write_and_compare(client, server, disk.path, 1)
     disk.reset()
+
+
+@case()
+def the_wait_may_end_while_a_disk_is_being_disconnected():
+    client, server = main_pair("ferrule", "ferrule")
+    MAIN.run("modprobe nvme-core")
+    set_value("/sys/module/nvme_core/parameters/admin_timeout", 4)
+    disk = NvmeDisk(client, server, 1)
+    set_value(PORT_WAIT, 1)
+    MAIN.run("ip link delete client0", timeout=10)
+    defer(link_main_pair, client, server)
+    # Its last command gets no answer, so it frees its queues while the device is being removed.
+    MAIN.run(f"nvme disconnect -d {disk.path.name.removesuffix('n1')}", timeout=30)
+    wait_until(lambda: not folder(client).exists(), "the client's device to go", 10)
 
 
 @case()

@@ -13,9 +13,12 @@ use crate::{
     net::NetDevice,
     prelude::*,
     random,
-    rdma::port_counters::{
-        emit,
-        Directory, //
+    rdma::{
+        port_counters::{
+            emit,
+            Directory, //
+        },
+        Device, //
     }, //
 };
 use core::{
@@ -308,7 +311,9 @@ unsafe extern "C" fn alloc_pd<P: Provider>(
     let caller = unsafe { Caller::new(udata) };
     from_result(|| {
         // SAFETY: `ib_core` has set the domain's device, and the consumer keeps that.
-        let data = unsafe { provider::<P>((*pd).device) }.alloc_pd(&caller)?;
+        let (ours, device) =
+            unsafe { (provider::<P>((*pd).device), Device::from_raw((*pd).device)) };
+        let data = ours.alloc_pd(device, &caller)?;
         // SAFETY: `ib_core` has allocated `size_ib_pd` bytes, and has not published them.
         unsafe { Pd::<P>::init(pd, data) };
         Ok(0)

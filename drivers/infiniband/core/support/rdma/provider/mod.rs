@@ -94,5 +94,5 @@ pub trait Provider: Send + Sync + Sized + 'static {
     fn counters(&self) -> impl Iterator<Item = u64>;
 
     /// Makes a protection domain.
-    fn alloc_pd(&self, caller: &Caller) -> Result<Self::Pd>;
+    fn alloc_pd(&self, device: &super::Device, caller: &Caller) -> Result<Self::Pd>;
 }

@@ -67,6 +67,8 @@ use rdma_support::{
             QpHandle,
             Transport, //
         },
+        Device,
+        DeviceRef,
         DriverId, //
     }, //
 };
@@ -84,6 +86,9 @@ pub(crate) struct Pd {
     /// because `ib_core` spends a kilobyte on each number that has no neighbours.
     pub(super) last_qp_number: Atomic<u32>,
     _charge: Charge,
+    /// A kernel consumer frees its domain last, and NVMe-oF may do so after it has been told of the
+    /// device's removal. This has the removal wait for that.
+    _device: Option<DeviceRef>,
 }
 
 /// Has the device follow its adapter's port. `ib_core` reports the port's state by itself.
@@ -230,11 +235,14 @@ impl Provider for Rnic {
         Iterator::chain(ours, self.adapter.counters())
     }
 
-    fn alloc_pd(&self, caller: &Caller) -> Result<Pd> {
+    fn alloc_pd(&self, device: &Device, caller: &Caller) -> Result<Pd> {
         Ok(Pd {
             domain: Domain(self.device.shared.serial()),
             last_qp_number: Atomic::new(random::u32()),
             _charge: Charge::new(&self.device, Resource::Domain, caller)?,
+            _device: (!caller.is_process())
+                .then(|| device.try_get())
+                .transpose()?,
         })
     }
 }

@@ -11,13 +11,15 @@ from pathlib import Path
 
 import probes
 import report
-from lib.kernel import use_cms
+from lib.host import MAIN
+from lib.kernel import set_value, use_cms
 from lib.ktap import defer, scope
 from lib.paths import memory_per_connection
 from lib.rdma import Node, guest_pair, veth_pair
 from probes import Probe
 
 Round = Callable[[], float]
+CRC = "/sys/module/iw_ferrule/parameters/crc"
 
 
 @dataclass
@@ -36,10 +38,9 @@ def without_crc(probe: Probe) -> Probe:
     """Returns the probe with Ferrule's CRC off. It is used if either end asks for it."""
 
     def run(client: Node, server: Node) -> float:
-        path = "/sys/module/iw_ferrule/parameters/crc"
         for node in client, server:
-            defer(node.host.run, f"echo {node.host.run(f'cat {path}').strip()} >{path}")
-            node.host.run(f"echo 0 >{path}")
+            defer(node.host.run, f"echo {node.host.run(f'cat {CRC}').strip()} >{CRC}")
+            node.host.run(f"echo 0 >{CRC}")
         return probe(client, server)
 
     return run
@@ -96,6 +97,12 @@ def data_path() -> Iterator[Measure]:
     yield Measure("ib_write_bw, 64 B", "1000/s", against_siw(probes.message_rate), 1)
 
 
+def nvme_reads_without_crc(kibibytes: int) -> float:
+    MAIN.run("modprobe iw_ferrule")
+    set_value(CRC, 0)
+    return probes.nvme_reads("ferrule", kibibytes)
+
+
 def storage() -> Iterator[Measure]:
     kinds = {"ferrule": "ferrule", "siw": "siw", "TCP": None}
     for size in 4, 128:
@@ -103,6 +110,8 @@ def storage() -> Iterator[Measure]:
             name: partial(probes.nvme_reads, kind, size) for name, kind in kinds.items()
         }
         yield Measure(f"NVMe reads, {size} KiB", "MiB/s", series, 1)
+        series = {**series, "ferrule": partial(nvme_reads_without_crc, size)}
+        yield Measure(f"NVMe reads, {size} KiB, no CRC", "MiB/s", series, 1)
 
 
 def microseconds_each(count: int) -> Probe:

@@ -377,7 +377,8 @@ def another_process_qp_is_not_retargeted():
     wait_until(probes, "the QP to be found to stay behind")
     callee.disconnect()
     equal(os.waitpid(stranger, 0)[1], 0, "the stranger's status")
-    check_wire(site, client, peer.ip4, peer, frames=50)
+    # Probes and the stranger's CM messages do go to the new address, and some can be late.
+    check_wire(site, client, peer.ip4, peer, frames=50, qp=remote_qp)
 
 
 @case(long=True)

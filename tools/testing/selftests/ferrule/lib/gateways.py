@@ -82,9 +82,13 @@ class Frame:
 
 
 class Tap:
-    """The TCP and UDP frames that a station sends to an address, from now on."""
+    """The TCP and UDP frames that a station sends to an address, from now on.
 
-    def __init__(self, site, sender, address):
+    With `qp`, only the RoCE frames for that queue pair.
+    """
+
+    def __init__(self, site, sender, address, qp=None):
+        self._qp = qp and qp.to_bytes(3)
         self._family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._address = socket.inet_pton(self._family, address)
         with site.switch.entered():
@@ -95,13 +99,16 @@ class Tap:
 
     def next(self):
         while True:
-            frame = self._socket.recv(64)
+            frame = self._socket.recv(80)
             if self._family == socket.AF_INET:
                 ethertype, protocol, address = b"\x08\x00", frame[23], frame[30:34]
             else:
                 ethertype, protocol, address = b"\x86\xdd", frame[20], frame[38:54]
             transport = protocol in (socket.IPPROTO_TCP, socket.IPPROTO_UDP)
-            if frame[12:14] == ethertype and transport and address == self._address:
+            # The number follows the UDP header and five bytes of the base transport header.
+            qp = frame[(34 if self._family == socket.AF_INET else 54) + 13 :][:3]
+            is_wanted = transport and address == self._address and self._qp in (None, qp)
+            if frame[12:14] == ethertype and is_wanted:
                 return Frame(frame[:6].hex(":"), frame[6:12].hex(":"))
 
     def wait_for(self, destination):

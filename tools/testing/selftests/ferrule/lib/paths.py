@@ -57,10 +57,10 @@ def settle():
     wait_until(lambda: sweeps() >= 2, "two sweeps")
 
 
-def check_wire(site, sender, address, next_hop, frames=5):
+def check_wire(site, sender, address, next_hop, frames=5, qp=None):
     """Checks the MAC addresses of the next frames from sender to address."""
     with scope():
-        tap = Tap(site, sender, address)
+        tap = Tap(site, sender, address, qp)
         for _ in range(frames):
             equal(tap.next(), Frame(next_hop.mac, sender.mac), f"a frame to {address}")
 

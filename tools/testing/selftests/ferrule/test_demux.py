@@ -5,15 +5,18 @@
 import re
 import socket
 import struct
+import time
 from dataclasses import replace
 
 from lib.adapter import (
     ACK,
+    RST,
     SYN,
     Wire,
     accept,
     add_rules,
     check_flows,
+    host_segments,
     host_socket,
     refused,
     reset,
@@ -26,7 +29,7 @@ from lib.host import Namespace
 from lib.iwarp import QUIET_MS, Rig, connect_apps, counted, counter, start_app
 from lib.iwarp_peer import Peer
 from lib.iwarp_wire import REPLY_KEY, REQUEST_KEY, Frame, Op
-from lib.ktap import case, defer, equal, main, scope, wait_until
+from lib.ktap import case, defer, equal, main, note, scope, wait_until
 from lib.rdma import free_port, second_link, veth_pair
 from lib.verbs import Cm, Wr
 
@@ -211,6 +214,20 @@ def port_that_changes_namespace_loses_its_adapter():
     moved.establish("initiator").check_traffic()
 
 
+def stray_fins(rig, caller, port):
+    """Returns a function that sends a FIN on a closed tuple, and gives the flags of the answer."""
+    # The caller's host would answer an ACK with a reset, which ends TIME-WAIT.
+    add_rules(rig.plain.host, "filter hook input priority 0; meta l4proto tcp drop")
+    wire = Wire(rig.plain, rig.node)
+    fin = wire.fin(caller[1], port)
+
+    def send():
+        wire.send(wire.ip(socket.IPPROTO_TCP, fin))
+        return wire.answer_to(fin)
+
+    return send
+
+
 def leave_in_time_wait(rig, port):
     """Closes a listener and its one connection, first. Returns the peer's address."""
     rig.app.listen(rig.node.ip4, port)
@@ -221,7 +238,26 @@ def leave_in_time_wait(rig, port):
         session.peer.wait_closed()
         session.peer.close()
     rig.app.clear()
+    wait_until(
+        lambda: all(row["local"] != f"{rig.node.ip4}:{port}" for row in table(rig.node, "ports")),
+        "the port's release",
+    )
+    with scope(), unseen_by_host(rig.node):
+        equal(stray_fins(rig, caller, port)(), ACK, "flags of the answer from TIME-WAIT")
     return caller
+
+
+@case(long=True)
+def a_released_port_is_the_hosts_after_time_wait():
+    """Each FIN starts the engine's TIME-WAIT again, so only the demux can end the answers."""
+    rig, port, started = own_rig(), free_port(), time.monotonic()
+    answer = stray_fins(rig, leave_in_time_wait(rig, port), port)
+    received, sent = host_segments(rig.node)
+    wait_until(lambda: answer() == RST, "a reset", 90)
+    seconds = time.monotonic() - started
+    note(f"reset after {seconds:.0f} s")
+    assert seconds >= 60
+    equal(host_segments(rig.node), (received + 1, sent + 1), "segments of the host's TCP")
 
 
 @case(each=[("initiator", 1), ("responder", 1)])

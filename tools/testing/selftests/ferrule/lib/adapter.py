@@ -12,7 +12,7 @@ from .iwarp_peer import TIMEOUT
 from .kernel import DEBUGFS
 from .ktap import defer, equal
 
-SYN, RST, ACK = 0x02, 0x04, 0x10
+FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 ETH_P_ALL = 3
 ETHERTYPES = {4: 0x0800, 6: 0x86DD}
 _tables = itertools.count()
@@ -169,6 +169,11 @@ class Wire:
         head = syn[:4] + struct.pack("!IIBBH", 2, following, 5 << 4, ACK, 1000)
         return head + checksum(self._pseudo_header(socket.IPPROTO_TCP, 20) + head) + bytes(2)
 
+    def fin(self, source_port, port):
+        """Returns a FIN with arbitrary sequence numbers, without an IP header."""
+        head = struct.pack("!HHIIBBH", source_port, port, 1, 1, 5 << 4, FIN | ACK, 1000)
+        return head + checksum(self._pseudo_header(socket.IPPROTO_TCP, 20) + head) + bytes(2)
+
     def fragments(self, segment, split=24):
         """Returns a segment as two IP fragments."""
         parts = (0, 1, segment[:split]), (split, 0, segment[split:])
@@ -199,8 +204,8 @@ class Wire:
             if protocol == socket.IPPROTO_TCP:
                 return packet, packet[start : start + 20]
 
-    def answer_to(self, syn):
-        """Returns the flags of the answer to a SYN."""
-        while (header := self.next_segment()[1])[2:4] != syn[:2]:
+    def answer_to(self, segment):
+        """Returns the flags of the answer to a segment."""
+        while (header := self.next_segment()[1])[2:4] != segment[:2]:
             pass
         return header[13]

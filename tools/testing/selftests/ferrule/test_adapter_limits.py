@@ -4,13 +4,14 @@
 
 import contextlib
 import itertools
+import os
 import time
 from pathlib import Path
 
 from lib.adapter import Wire, table, unseen_by_host
 from lib.host import MAIN, Namespace
 from lib.iwarp import Rig, counted, counter
-from lib.kernel import DEBUGFS, KernelLog, meminfo, set_value, unload, workers
+from lib.kernel import DEBUGFS, KernelLog, meminfo, set_value, time_wait_sockets, unload, workers
 from lib.ktap import REPEATS, case, defer, equal, main, note, scope, wait_until
 from lib.rdma import free_port, rping, rping_server, veth_pair
 
@@ -53,7 +54,8 @@ def ten_times_the_cap_in_syns():
 @case(small=True, long=True, timeout=900)
 def time_wait_is_capped():
     client, server = veth_pair("ferrule", "ferrule")
-    for _ in range(2 * MAX_TIME_WAIT // 1024):
+    others = time_wait_sockets()
+    for closed in range(1024, 2 * MAX_TIME_WAIT + 1, 1024):
         with scope():
             port = free_port()
             ends = [server.host.spawn(f"connect_rate -s {server.ip4} {port} 1024")]
@@ -65,8 +67,14 @@ def time_wait_is_capped():
                 end.send("\n")
                 end.wait()
                 wait_until(lambda: not table(client, "connections"), "the close")
-    assert counter(client, "tcp_time_wait_overflows") > 0
+        held, overflows = time_wait_sockets() - others, counter(client, "tcp_time_wait_overflows")
+        note(f"{closed} closed, {held} in TIME-WAIT, {overflows} skipped it")
+        # TCP takes no lock for the limit, so all CPUs can take the last place at once.
+        assert 0 < held < MAX_TIME_WAIT + os.cpu_count()
+        assert closed > MAX_TIME_WAIT or not overflows
+    assert overflows > 0
     rping(client, server)
+    wait_until(lambda: not time_wait_sockets(), "the end of TIME-WAIT", 90)
 
 
 def delete_link(node, _programs):

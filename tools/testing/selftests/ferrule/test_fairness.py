@@ -2,20 +2,24 @@
 # SPDX-License-Identifier: GPL-2.0
 """What one peer, one user or one adapter may take of the machine."""
 
+import contextlib
 import errno
 import itertools
 import mmap
+import resource
 import statistics
 from pathlib import Path
 
-from lib.adapter import add_rules, refused, table
+from lib import by_hand
+from lib.adapter import add_rules, host_socket, refused, table
 from lib.host import Namespace, unprivileged
-from lib.iwarp import check_sends, connect_apps, counted, link, start_app
-from lib.kernel import free_memory, meminfo
-from lib.ktap import case, equal, main, note, wait_until
+from lib.iwarp import check_sends, configure, connect_apps, counted, counter, link, start_app
+from lib.kernel import free_memory, meminfo, objects_in
+from lib.ktap import case, defer, equal, main, note, wait_until
 from lib.rdma import add_device, free_port, veth_pair
 from lib.verbs import Wr
 
+MAX_CONNECTIONS = 65536
 MAX_LISTENERS = 4096
 MAX_DOMAINS = 102_400
 COMPLETION_SIZE = 64
@@ -139,11 +143,37 @@ def user_leaves_listeners_for_others():
     hog.listen(server.ip4, free_port())
 
 
-def objects_in(cache):
-    folder = Path("/sys/kernel/slab", cache)
-    # Free objects that a CPU holds would count as in use.
-    (folder / "shrink").write_text("1")
-    return int((folder / "objects").read_text().split()[0])
+@case(long=True, timeout=900)
+def connections_from_the_kernels_listener_count_against_their_user():
+    client, server = nodes = veth_pair("ferrule", "ferrule")
+    hog, share, answered, batch = start_as(server, 1000), first_users_share(MAX_CONNECTIONS), 4, 512
+    peer = start_app(client)
+    # The end with the higher address accepts, on a listener that belongs to the kernel.
+    for _ in range(answered):
+        check_sends(*by_hand.join(nodes, (peer.qp(), hog.qp())))
+    accepted = [f"{server.ip4}:{by_hand.PORT}"] * answered
+    wait_until(
+        lambda: [row["local"] for row in table(server, "connections")] == accepted,
+        "the refused calls to end",
+    )
+
+    # Callers that say nothing are the cheapest way to use up the rest of the share.
+    configure(mpa_timeout_ms=900_000)
+    defer(resource.setrlimit, resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_CONNECTIONS, MAX_CONNECTIONS))
+
+    def callers():
+        return counter(server, "cpl_pass_accept_req") + counter(server, "id_refusals")
+
+    for _ in range(share // batch):
+        hog.listen(server.ip4, port := free_port())
+        expected = callers() + batch
+        for _ in range(batch):
+            # A refusal's reset can come before connect() has returned.
+            with contextlib.suppress(ConnectionResetError):
+                host_socket(client.host).connect((server.ip4, port))
+        wait_until(lambda: callers() == expected, "the callers")
+    equal(counter(server, "id_refusals"), answered, "callers beyond the share")
 
 
 def costs_of_adapters(count, cache):

@@ -9,12 +9,11 @@ from pathlib import Path
 
 from lib import gateways, paths
 from lib.host import MAIN
-from lib.kernel import DEBUGFS, kernel_memory, meminfo, workers
+from lib.kernel import DEBUGFS, kernel_memory, meminfo, time_wait_sockets, workers
 from lib.ktap import case, main, note, scope, wait_until
 
 SECONDS = int(os.environ.get("FERRULE_SOAK_SECONDS", 30))
 MOVES = gateways.move_gateway, gateways.change_gateway_mac, gateways.change_own_mac
-TIME_WAIT_S = 64
 CONNECTIONS = 50
 # What the kernel's own caches wander by.
 TOLERANCE_KIB = 1024
@@ -59,8 +58,7 @@ def soak():
 
     def rest():
         wait_until(lambda: objects() == idle, "the tables to empty", 150)
-        # No table shows the engine's sockets in TIME-WAIT.
-        time.sleep(TIME_WAIT_S)
+        wait_until(lambda: not time_wait_sockets(), "the end of TIME-WAIT", 90)
         return kernel_memory()
 
     # Fills the pools of workers, stacks and slabs, which would otherwise count as growth.

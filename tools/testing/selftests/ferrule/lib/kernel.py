@@ -118,6 +118,19 @@ def meminfo(field):
     return next(int(row[1]) for row in rows if row[0] == f"{field}:")
 
 
+def objects_in(cache):
+    """Returns how many objects of a slab cache are in use."""
+    folder = Path("/sys/kernel/slab", cache)
+    # Free objects that a CPU holds would count as in use.
+    (folder / "shrink").write_text("1")
+    return int((folder / "objects").read_text().split()[0])
+
+
+def time_wait_sockets():
+    """Counts the IPv4 sockets in TIME-WAIT of all namespaces. No process can enter an engine's."""
+    return objects_in("tw_sock_TCP")
+
+
 def free_memory():
     """Returns the KiB of free pages, with those on the CPUs' lists, which MemFree leaves out."""
     rows = [line.split() for line in Path("/proc/zoneinfo").read_text().splitlines()]

@@ -85,9 +85,10 @@ def a_waiting_device_can_be_given_another_port():
 def a_port_that_is_renamed_to_the_old_name_is_taken():
     (_, server), apps = in_use()
     apps[1].listen("0.0.0.0", free_port())
-    server.host.ip("link delete eth0", "link add other type dummy")
+    # Looking at the link brings its pending events forward, so the rename is the last event.
+    server.host.ip("link delete eth0", "link add other up type dummy", "link show dev other")
     equal(state(server), "DOWN")
-    server.host.ip("link set other name eth0", "link set eth0 up")
+    server.host.ip("link set other name eth0")
     equal(state(server), "ACTIVE")
 
 

@@ -220,7 +220,7 @@ impl BoundPort {
             // `SO_BINDTOIFINDEX`, which makes the same `WRITE_ONCE()` but needs `CAP_NET_RAW`.
             unsafe {
                 bindings::lock_sock(sk);
-                (&raw mut (*sk).__sk_common.skc_bound_dev_if).write_volatile(new);
+                write_once!((*sk).__sk_common.skc_bound_dev_if, new);
                 bindings::release_sock(sk);
             }
         }

@@ -22,11 +22,8 @@ pub(crate) fn is_for_time_wait(opens: bool, engine: impl FnOnce() -> Holds) -> b
     !opens && engine() != Holds::Nothing
 }
 
-/// Returns whether a segment goes to the engine that listens on its address and port.
+/// Returns whether a segment that no connection of the host has goes to the engine that listens on
+/// its address and port.
 pub(crate) fn is_for_listener(opens: bool, host: Holds, engine: impl FnOnce() -> Holds) -> bool {
-    match host {
-        Holds::Nothing => true,
-        Holds::TimeWait => opens || engine() == Holds::Connection,
-        Holds::Connection => false,
-    }
+    host == Holds::Nothing || opens || engine() == Holds::Connection
 }

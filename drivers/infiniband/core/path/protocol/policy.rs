@@ -65,8 +65,7 @@ pub(crate) struct Policy {
     /// The QP, or its owner, has yet to get what `ib_cm` has.
     is_stale: bool,
     is_retargeting: bool,
-    /// The outage that the owner has last been told of, unless it is over.
-    told: Option<Unreachable>,
+    outages: Outages,
 }
 
 impl Policy {
@@ -78,7 +77,7 @@ impl Policy {
             has_been_ready: false,
             is_stale: false,
             is_retargeting: false,
-            told: None,
+            outages: Outages::default(),
         }
     }
 
@@ -129,7 +128,7 @@ impl Policy {
 
     fn tell(&mut self, reachability: Result<(), Unreachable>) -> Action {
         let has_moved = reachability.is_ok() && mem::take(&mut self.is_stale);
-        if mem::replace(&mut self.told, reachability.err()) == reachability.err() && !has_moved {
+        if !self.outages.note(reachability) && !has_moved {
             return Action::Wait;
         }
         if reachability.is_ok() {
@@ -155,25 +154,31 @@ impl Policy {
     }
 }
 
-/// What the owner of an iWARP connection has been told. TCP finds a new next hop by itself, so
-/// only the start and the end of an outage are news.
-#[derive(Clone, Copy, Debug, Default)]
+/// What an owner has been told of outages. On iWARP there is no other news, because TCP finds a
+/// new next hop by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Outages {
+    /// The outage that the owner has last been told of, unless it is over.
     told: Option<Unreachable>,
 }
 
 impl Outages {
-    /// Returns the next action, which counts as done.
+    /// Returns whether `reachability` is news to the owner, who then counts as told.
+    fn note(&mut self, reachability: Result<(), Unreachable>) -> bool {
+        mem::replace(&mut self.told, reachability.err()) != reachability.err()
+    }
+
+    /// Returns the next action for an iWARP connection, which counts as done.
     pub(crate) fn next(&mut self, path: PathState, facts: &Facts) -> Action {
-        let outage = match path {
+        let reachability = match path {
             _ if !facts.established || !facts.opted_in => return Action::Wait,
             PathState::Resolving { .. } => return Action::Wait,
-            PathState::Ready(_) | PathState::Local { .. } => None,
-            PathState::Unreachable(why) => Some(why),
+            PathState::Ready(_) | PathState::Local { .. } => Ok(()),
+            PathState::Unreachable(why) => Err(why),
         };
-        match mem::replace(&mut self.told, outage) == outage {
-            true => Action::Wait,
-            false => Action::Tell(outage.map_or(Ok(()), Err)),
+        match self.note(reachability) {
+            true => Action::Tell(reachability),
+            false => Action::Wait,
         }
     }
 }

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import probes
 import report
-from lib.host import MAIN
-from lib.kernel import set_value, use_cms
+from lib.host import MAIN, Host
+from lib.kernel import use_cms
 from lib.ktap import defer, scope
 from lib.paths import memory_per_connection
 from lib.rdma import Node, guest_pair, veth_pair
@@ -34,13 +34,19 @@ class Measure:
     is_timed: bool = True
 
 
+def turn_crc_off(host: Host) -> None:
+    """Turns Ferrule's CRC off in the host's guest, until the scope ends."""
+    host.run("modprobe iw_ferrule")
+    defer(host.run, f"echo {host.run(f'cat {CRC}').strip()} >{CRC}")
+    host.run(f"echo 0 >{CRC}")
+
+
 def without_crc(probe: Probe) -> Probe:
     """Returns the probe with Ferrule's CRC off. It is used if either end asks for it."""
 
     def run(client: Node, server: Node) -> float:
         for node in client, server:
-            defer(node.host.run, f"echo {node.host.run(f'cat {CRC}').strip()} >{CRC}")
-            node.host.run(f"echo 0 >{CRC}")
+            turn_crc_off(node.host)
         return probe(client, server)
 
     return run
@@ -98,8 +104,7 @@ def data_path() -> Iterator[Measure]:
 
 
 def nvme_reads_without_crc(kibibytes: int) -> float:
-    MAIN.run("modprobe iw_ferrule")
-    set_value(CRC, 0)
+    turn_crc_off(MAIN)
     return probes.nvme_reads("ferrule", kibibytes)
 
 

@@ -6,6 +6,7 @@
  */
 #include <chrono>
 #include <cstdint>
+#include <cstdlib>
 #include <iostream>
 #include <string>
 #include <vector>
@@ -39,4 +40,14 @@ int main(int argc, char **argv)
 				return 1;
 		std::cout << "round " << round << " is right" << std::endl;
 	}
+
+	/*
+	 * Gloo never waits for the last Write of a round, yet its destructors abort if that is not
+	 * complete, and race with its completion thread. They do so on rxe too. So the ranks agree
+	 * that all have finished, and end without them.
+	 */
+	store.set("done" + std::to_string(rank), { 1 });
+	for (int other = 0; other < ranks; other++)
+		store.wait({ "done" + std::to_string(other) }, context->getTimeout());
+	std::quick_exit(0);
 }

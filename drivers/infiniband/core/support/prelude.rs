@@ -8,7 +8,10 @@ pub use crate::{
     new_spinlock_bh,
     pr_info_ratelimited,
     pr_warn_ratelimited,
-    sync::SpinLockBh,
+    sync::{
+        BhDisabled,
+        SpinLockBh, //
+    },
     time::now_ms,
     work::{
         Delayed,

@@ -6,7 +6,8 @@
 
 use crate::{
     bindings,
-    prelude::*, //
+    prelude::*,
+    sync::BhDisabled, //
 };
 use core::{
     marker::PhantomData,
@@ -22,6 +23,18 @@ use kernel::{
 pub trait Key: zerocopy::IntoBytes + zerocopy::Immutable + Send + Sync + 'static {}
 
 impl<K: zerocopy::IntoBytes + zerocopy::Immutable + Send + Sync + 'static> Key for K {}
+
+/// Proof of an RCU read section.
+///
+/// # Safety
+///
+/// No grace period may pass while the value is borrowed.
+pub unsafe trait Reader {}
+
+// SAFETY: That is what the guard is for.
+unsafe impl Reader for rcu::Guard {}
+// SAFETY: A grace period waits for the sections that have softirqs off too.
+unsafe impl Reader for BhDisabled {}
 
 #[repr(C)]
 struct Node<K, V> {
@@ -138,7 +151,10 @@ impl<K: Key, V: Send + Sync> RcuMap<K, V> {
                     head_offset: offset_of!(Node<K, V>, head).try_into()?,
                     automatic_shrinking: true,
                     min_size: MIN_BUCKETS,
-                    hashfn: (is_words::<K>() && !is_one_word::<K>()).then_some(hash_words::<K>),
+                    hashfn: match is_one_word::<K>() {
+                        true => Some(bindings::hash_word),
+                        false => is_words::<K>().then_some(hash_words::<K>),
+                    },
                     obj_cmpfn: is_words::<K>().then_some(compare_words::<K, V>),
                     ..Default::default()
                 };
@@ -150,10 +166,10 @@ impl<K: Key, V: Send + Sync> RcuMap<K, V> {
     }
 
     #[inline]
-    fn find(&self, key: &K, _rcu: &rcu::Guard) -> *mut Node<K, V> {
+    fn find(&self, key: &K, _rcu: &impl Reader) -> *mut Node<K, V> {
         let (table, key) = (self.table.get(), key.as_bytes().as_ptr());
         // SAFETY: The table is initialised, `key` has `key_len` bytes, and RCU is held. A key of one
-        // word is aligned, and its table has the default hash.
+        // word is aligned, and its table has the hash that the call expects.
         let node = unsafe {
             match is_one_word::<K>() {
                 true => bindings::rhashtable_lookup_word(table, key.cast()),
@@ -165,7 +181,7 @@ impl<K: Key, V: Send + Sync> RcuMap<K, V> {
 
     /// Looks a key up.
     #[inline]
-    pub fn get<'a>(&'a self, key: &K, rcu: &'a rcu::Guard) -> Option<&'a V> {
+    pub fn get<'a>(&'a self, key: &K, rcu: &'a impl Reader) -> Option<&'a V> {
         // SAFETY: Only `call_rcu()` and the map's drop free a node, and `'a` holds off both.
         unsafe { self.find(key, rcu).as_ref() }.map(|node| &node.value)
     }

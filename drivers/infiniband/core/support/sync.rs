@@ -5,10 +5,18 @@
 //! C header: [`include/linux/spinlock.h`](srctree/include/linux/spinlock.h)
 
 use crate::bindings as helpers;
+use core::{
+    ops::Deref,
+    ptr, //
+};
 use kernel::{
     bindings,
     prelude::*,
     sync::lock::{
+        spinlock::{
+            SpinLock,
+            SpinLockGuard, //
+        },
         Backend,
         Lock, //
     },
@@ -79,6 +87,28 @@ unsafe impl Backend for SpinLockBhBackend {
     }
 }
 
+/// A reference to this proves that softirqs are off on this CPU, which also makes it a reader of
+/// RCU.
+pub struct BhDisabled(NotThreadSafe);
+
+impl BhDisabled {
+    /// # Safety
+    ///
+    /// Softirqs must be off on this CPU for `'a`.
+    #[inline]
+    pub unsafe fn assume<'a>() -> &'a Self {
+        const { &Self(NotThreadSafe) }
+    }
+
+    /// Takes a lock without the cost of disabling softirqs once more.
+    #[inline]
+    pub fn lock<'a, T>(&'a self, lock: &'a SpinLockBh<T>) -> SpinLockGuard<'a, T> {
+        // SAFETY: `Lock` is `repr(C)` and both backends have a `spinlock_t`, so the layouts are the
+        // same. They differ only in disabling softirqs, which are off for as long as the guard.
+        unsafe { &*ptr::from_ref(lock).cast::<SpinLock<T>>() }.lock()
+    }
+}
+
 /// Keeps softirqs off this CPU. Those raised meanwhile run when it is dropped.
 ///
 /// # Invariants
@@ -100,6 +130,16 @@ pub fn disable_bh() -> BhGuard {
 pub(crate) fn ensure_bh_disabled() -> Option<BhGuard> {
     // SAFETY: It has no requirements.
     (!unsafe { helpers::in_softirq() }).then(disable_bh)
+}
+
+impl Deref for BhGuard {
+    type Target = BhDisabled;
+
+    #[inline]
+    fn deref(&self) -> &BhDisabled {
+        // SAFETY: By the invariant they are off until the guard is dropped.
+        unsafe { BhDisabled::assume() }
+    }
 }
 
 impl Drop for BhGuard {

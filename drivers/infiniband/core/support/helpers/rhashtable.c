@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
+#include <linux/hash.h>
 #include <linux/jhash.h>
 #include <linux/rhashtable.h>
 
@@ -29,10 +30,20 @@ static int compare_word(struct rhashtable_compare_arg *wanted, const void *objec
 	return *(const u32 *)wanted->key != *(const u32 *)(object + wanted->ht->p.key_offset);
 }
 
-/* With constant parameters, the compiler inlines the default hash and the comparison. */
+/* A table takes the low bits, and the best ones of a product are the high bits. */
+u32 rust_helper_hash_word(const void *key, u32 len, u32 seed)
+{
+	return swab32(__hash_32(*(const u32 *)key ^ seed));
+}
+
+/* With constant parameters, the compiler inlines the hash and the comparison. */
 void *rust_helper_rhashtable_lookup_word(struct rhashtable *ht, const u32 *key)
 {
-	const struct rhashtable_params word = { .key_len = sizeof(*key), .obj_cmpfn = compare_word };
+	const struct rhashtable_params word = {
+		.key_len = sizeof(*key),
+		.hashfn = rust_helper_hash_word,
+		.obj_cmpfn = compare_word,
+	};
 
 	return rhashtable_lookup(ht, key, word);
 }

@@ -102,7 +102,7 @@ impl<'a> Intercepted<'a> {
     /// Returns this hook's list, the index of the next hook there, and whether there is one.
     ///
     /// The result is `None` at a device's ingress, and while this hook is being removed.
-    #[inline]
+    #[inline(always)]
     pub fn next_hook(
         &self,
         rcu: &rcu::Guard,
@@ -157,14 +157,34 @@ unsafe fn entries(
     }
 }
 
+/// Returns whether an `A` and a `B` are the only hooks in `list`.
+///
+/// # Safety
+///
+/// `list` must be null, or a list of hooks that was read in the read section of `rcu`.
+#[inline]
+pub unsafe fn has_only<A: Hook, B: Hook>(
+    list: *const bindings::nf_hook_entries,
+    rcu: &rcu::Guard,
+) -> bool {
+    // SAFETY: The caller guarantees the list.
+    matches!(unsafe { entries(list, rcu) }, [a, b] if is_of::<A>(a) && is_of::<B>(b))
+}
+
+/// Returns whether an entry has the function of a [`Registration`] of a `T`, or one that does the same.
+#[inline]
+fn is_of<T: Hook>(entry: &bindings::nf_hook_entry) -> bool {
+    let ours = inspect::<T> as unsafe extern "C" fn(_, _, _) -> _;
+    entry.hook.is_some_and(|hook| ptr::fn_addr_eq(hook, ours))
+}
+
 /// Finds the hook of type `T` at a namespace's local input.
 pub fn find_at_local_input<'a, T: Hook>(net: &Net, rcu: &'a rcu::Guard) -> Option<&'a T> {
     let point = bindings::nf_inet_hooks_NF_INET_LOCAL_IN;
-    let ours = inspect::<T> as unsafe extern "C" fn(_, _, _) -> _;
     // SAFETY: The list is read in this RCU read section.
     let hooked = unsafe { entries(hook_list(net, bindings::NFPROTO_IPV4, point, rcu), rcu) }
         .iter()
-        .filter(|entry| entry.hook.is_some_and(|hook| ptr::fn_addr_eq(hook, ours)))
+        .filter(|entry| is_of::<T>(entry))
         // SAFETY: Entries with such a function have a `Hooked`, which outlasts this read section.
         .map(|entry| unsafe { &*entry.priv_.cast::<Hooked>() })
         .find(|hooked| hooked.kind == TypeId::of::<T>())?;

@@ -177,6 +177,13 @@ impl<'a> Packet<'a> {
         Self(unsafe { SkBuff::from_raw(raw) }, PhantomData)
     }
 
+    /// Returns the proof that softirqs are off.
+    #[inline]
+    pub fn context(&self) -> &'a BhDisabled {
+        // SAFETY: By the type invariant they are off for `'a`.
+        unsafe { BhDisabled::assume() }
+    }
+
     /// Returns the buffer alone.
     #[inline]
     pub fn into_skb(self) -> SkBuff {

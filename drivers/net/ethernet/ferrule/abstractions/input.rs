@@ -11,8 +11,10 @@ use core::ptr;
 use rdma_support::{
     net::{
         netfilter::{
+            has_only,
             hook_list,
             Continuation,
+            Hook,
             Intercepted, //
         },
         Net,
@@ -144,7 +146,7 @@ impl InputRoute {
 
     /// Steals a segment at the end of prerouting, and gives it this route and an owner, if TCP's
     /// early demux would give it a socket's route. Otherwise it goes on its way.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn demux<'a>(
         &self,
         packet: Intercepted<'a>,
@@ -196,13 +198,21 @@ impl InputRoute {
 pub(crate) struct Demuxed<'a>(Packet<'a>, &'a bindings::nf_hook_state);
 
 impl<'a> Demuxed<'a> {
-    /// Runs the hooks of local input, and returns the segment if they accept it.
+    /// Runs the hooks of local input, and returns the segment if they accept it. `F` and `R` are
+    /// the adapter's own hooks there, which ignore such a segment.
     #[inline]
-    pub(crate) fn run_hooks<R: Resume>(self, rcu: &'a rcu::Guard) -> Option<Packet<'a>> {
+    pub(crate) fn run_hooks<F: Hook, R: Hook + Resume>(
+        self,
+        rcu: &'a rcu::Guard,
+    ) -> Option<Packet<'a>> {
         let Self(packet, state) = self;
         // SAFETY: Netfilter keeps the state's namespace valid during the hook.
         let net = unsafe { Net::from_raw(state.net) };
         let list = hook_list(net, state.pf.into(), LOCAL_INPUT.into(), rcu);
+        // SAFETY: The list was just read.
+        if unsafe { has_only::<F, R>(list, rcu) } {
+            return Some(packet);
+        }
         // SAFETY: The type invariant covers the state and the route, and the list was just read.
         unsafe { run_hooks::<R>(packet, *state, (list, 0), rcu) }
     }
@@ -261,7 +271,7 @@ pub(crate) fn forget_owner(packet: &mut Intercepted<'_>) {
 
 /// Returns whether TCP would take this packet, by the namespace's IPsec policy and its security
 /// module. The security module checks the socket of `owner`, or else that of the packet's owner.
-#[inline]
+#[inline(always)]
 pub(crate) fn is_admitted(packet: &mut Packet<'_>, owner: Option<&Owner>) -> bool {
     let (skb, ipv6) = (packet.as_raw(), packet.is_ipv6());
     let Ok(sk) = owner.map(|it| it.sk_for(ipv6)).transpose() else {
@@ -294,7 +304,7 @@ pub(crate) fn receive(packet: Packet<'_>, device: &NetDevice) {
 ///
 /// The segment goes to [`receive`] if it needs the IP layer, or if the socket has closed or has yet
 /// to learn its input route.
-#[inline]
+#[inline(always)]
 pub(crate) fn deliver(packet: Packet<'_>, device: &NetDevice, sock: &Sock, _rcu: &rcu::Guard) {
     let (sk, ipv6) = (sock.as_raw(), packet.is_ipv6());
     // SAFETY: The borrow keeps the socket valid, and its family never changes.

@@ -138,7 +138,7 @@ impl<'a> TxSegment<'a> {
     }
 
     /// Gives it a route, and the owner that the firewall of the route's namespace is to see.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn route(
         self,
         route: &Route,
@@ -187,7 +187,7 @@ pub(crate) struct Routed<'a> {
 
 impl Routed<'_> {
     /// Sends it through the IP layer of its route's namespace, with the firewall and IPsec.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(self, source: IpAddr, destination: IpAddr) -> Result<Sent> {
         let (segment, is_ipv6) = (self.segment, self.is_ipv6);
         let (mark, tos) = (segment.mark, segment.tos);

@@ -165,26 +165,28 @@ int rust_helper_ip_xmit(struct sk_buff *skb, struct sock *sender, __be32 saddr, 
 }
 
 /*
- * As skb_seq_read(), but the block takes in the fragments that continue it in the same folio.
- * Splicing cuts a large folio into a fragment for each page.
+ * Finds the contiguous bytes at @offset of an skb's head and fragments, and returns their length.
+ * Splicing cuts a large folio into a fragment for each page, so neighbours are joined again.
  */
-unsigned int rust_helper_skb_seq_read_run(unsigned int consumed, const u8 **data,
-					  struct skb_seq_state *st)
+unsigned int rust_helper_skb_run_at(const struct sk_buff *skb, unsigned int offset,
+				    const u8 **data)
 {
-	unsigned int len = skb_seq_read(consumed, data, st);
-	const skb_frag_t *frag, *end;
-	const u8 *folio_end;
-	struct folio *folio;
+	const skb_frag_t *frag = skb_shinfo(skb)->frags, *end = frag + skb_shinfo(skb)->nr_frags;
+	unsigned int len = skb_headlen(skb);
 
-	if (IS_ENABLED(CONFIG_HIGHMEM) || IS_ENABLED(CONFIG_DEBUG_KMAP_LOCAL_FORCE_MAP) ||
-	    !len || !st->frag_data)
-		return len;
+	BUILD_BUG_ON(IS_ENABLED(CONFIG_HIGHMEM));
+	if (offset < len) {
+		*data = skb->data + offset;
+		return len - offset;
+	}
+	for (offset -= len; frag < end && offset >= skb_frag_size(frag); frag++)
+		offset -= skb_frag_size(frag);
+	if (frag == end || !skb_frags_readable(skb))
+		return 0;
 
-	frag = &skb_shinfo(st->cur_skb)->frags[st->frag_idx];
-	end = &skb_shinfo(st->cur_skb)->frags[skb_shinfo(st->cur_skb)->nr_frags];
-	folio = page_folio(skb_frag_page(frag));
-	folio_end = folio_address(folio) + folio_size(folio);
-	while (++frag < end && *data + len < folio_end && skb_frag_address(frag) == *data + len)
+	*data = skb_frag_address(frag) + offset;
+	len = skb_frag_size(frag) - offset;
+	while (++frag < end && skb_frag_address(frag) == *data + len)
 		len += skb_frag_size(frag);
 	return len;
 }

@@ -145,7 +145,7 @@ impl Endpoint {
         if self.outbox_in_use.load(Relaxed) && self.empty_outbox(tid, tx).is_err() {
             return;
         }
-        if let Some(qp) = &*self.qp.lock() {
+        if let Some(qp) = &*tx.context().lock(&self.qp) {
             qp.transmit(tid.id(), tx, is_post, |it| self.end_stream(it));
         }
     }
@@ -325,7 +325,7 @@ impl ferrule::Endpoint for Client {
     fn rx_data(&self, tid: &Tid, rx: &mut RxData<'_>) {
         let endpoint = &self.0;
         let receive = |rx: &mut RxData<'_>| {
-            let qp = endpoint.qp.lock();
+            let qp = rx.context().lock(&endpoint.qp);
             Some(qp.as_ref()?.receive(tid, rx, |it| endpoint.end_stream(it)))
         };
         let pause = loop {

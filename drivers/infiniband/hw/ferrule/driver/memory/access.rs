@@ -33,7 +33,7 @@ use rdma_support::{
 /// One queue pair's access to the regions during one batch of work, with softirqs off.
 pub(crate) struct MemoryAccess<'a> {
     regions: &'a RegionTable,
-    rcu: &'a rcu::Guard,
+    context: &'a BhDisabled,
     accessor: Accessor,
     receive_domain: Domain,
     /// The index of the region that was used last, and its read lock. The next FPDU probably names
@@ -45,13 +45,13 @@ impl<'a> MemoryAccess<'a> {
     #[inline]
     pub(crate) fn new(
         regions: &'a RegionTable,
-        rcu: &'a rcu::Guard,
+        context: &'a BhDisabled,
         accessor: Accessor,
         receive_domain: Domain,
     ) -> Self {
         Self {
             regions,
-            rcu,
+            context,
             accessor,
             receive_domain,
             held: Cell::new(None),
@@ -63,7 +63,7 @@ impl<'a> MemoryAccess<'a> {
     fn find(&self, stag: u32) -> Result<&'a Arc<Region>, Denied> {
         self.held.set(None);
         self.regions
-            .get(&(stag >> KEY_BITS), self.rcu)
+            .get(&(stag >> KEY_BITS), self.context)
             .ok_or(Denied::Stag)
     }
 
@@ -92,7 +92,7 @@ impl<'a> MemoryAccess<'a> {
 impl Memory for MemoryAccess<'_> {
     type Pages = PageList;
 
-    #[inline]
+    #[inline(always)]
     fn access<T>(
         &self,
         place: Place,

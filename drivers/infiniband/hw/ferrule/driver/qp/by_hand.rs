@@ -26,7 +26,8 @@ use crate::protocol::{
 };
 use rdma_support::{
     prelude::*,
-    rdma::QpState, //
+    rdma::QpState,
+    sync::disable_bh, //
 };
 
 /// What is left of a connection that has ended.
@@ -111,8 +112,8 @@ impl Qp {
             Some(connection) => connection.stream.catch_up(&mut queues).ok()?,
             None => {}
         }
-        let (table, rcu) = (&self.device.shared.regions, rcu::read_lock());
-        let memory = MemoryAccess::new(table, &rcu, self.accessor, self.receives.domain);
+        let (table, context) = (&self.device.shared.regions, disable_bh());
+        let memory = MemoryAccess::new(table, &context, self.accessor, self.receives.domain);
         let buffers = &mut <BuffersFor>::default();
         for _ in 0..ALONE_BUDGET {
             let next = queues
@@ -142,7 +143,9 @@ impl Qp {
         tid: u32,
         failed: impl FnOnce(Option<Terminate>),
     ) -> bool {
-        let is_stuck = self.step(tid, failed, |it, _, _| it.stream.watch(now_ms()));
+        let is_stuck = self.step(tid, &disable_bh(), failed, |it, _, _| {
+            it.stream.watch(now_ms())
+        });
         is_stuck.unwrap_or(false)
     }
 

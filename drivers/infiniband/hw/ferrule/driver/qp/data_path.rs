@@ -371,17 +371,17 @@ impl Qp {
     pub(super) fn step<T>(
         self: &Arc<Self>,
         tid: u32,
+        context: &BhDisabled,
         failed: impl FnOnce(Option<Terminate>),
         step: impl FnOnce(&mut Connection, &mut QpQueues<'_>, &MemoryAccess<'_>) -> Result<T, Fault>,
     ) -> Option<T> {
-        let mut guard = self.data_path.lock();
-        let data_path = &mut *guard;
+        let data_path = &mut *context.lock(&self.data_path);
         let (connection, mut queues) = data_path.split(self);
         let connection = connection.filter(|it| it.tid == tid || it.rx_tid == tid)?;
         queues.awaits_turn = connection.waiter.is_waiting();
         let result = {
-            let (table, rcu) = (&self.device.shared.regions, rcu::read_lock());
-            let memory = MemoryAccess::new(table, &rcu, self.accessor, self.receives.domain);
+            let table = &self.device.shared.regions;
+            let memory = MemoryAccess::new(table, context, self.accessor, self.receives.domain);
             step(connection, &mut queues, &memory)
         };
         let stream = &mut connection.stream;
@@ -404,7 +404,7 @@ impl Qp {
         is_post: bool,
         failed: impl FnOnce(Option<Terminate>),
     ) {
-        let progress = self.step(tid, failed, |connection, queues, memory| {
+        let progress = self.step(tid, tx.context(), failed, |connection, queues, memory| {
             if connection.close == Close::Reported || connection.tid != tid {
                 return Ok(Progress::Idle);
             }
@@ -437,52 +437,57 @@ impl Qp {
         rx: &mut RxData<'_>,
         failed: impl FnOnce(Option<Terminate>),
     ) -> Option<Pause> {
-        let pause = self.step(tid.id(), failed, |connection, queues, memory| {
-            let mut pause = None;
-            if queues.is_quiesced {
-                return Ok(None);
-            }
-            let unanswered = connection.stream.unanswered();
-            if connection.backlog.is_some() {
-                self.replay(connection, queues, memory)?;
-            }
-            while pause.is_none() && rx.remaining() > 0 {
-                let (mut bytes, behind) = rx.look();
-                let (offered, backlog) = (bytes.len(), connection.backlog.as_deref_mut());
-                let stream = &mut connection.stream;
-                pause = stream.receive(queues, memory, &mut bytes, &behind, backlog)?;
-                let taken = offered - bytes.len();
-                rx.take(taken);
-                // The payload is in memory that a CPU cannot read.
-                if offered == 0 {
-                    break;
+        let pause = self.step(
+            tid.id(),
+            rx.context(),
+            failed,
+            |connection, queues, memory| {
+                let mut pause = None;
+                if queues.is_quiesced {
+                    return Ok(None);
                 }
-            }
-            let is_stalled = pause == Some(Pause::NotReady);
-            if is_stalled || connection.backlog.is_some() {
-                self.hold(connection, is_stalled.then_some(tid));
-            }
-            if connection.stream.is_acknowledged() {
-                self.received_by_hand(connection);
-            }
-            let stream = &connection.stream;
-            // Whether a process has waited for a response shows at its next post.
-            let responses = match self.sends.owner() {
-                RingOwner::Process => unanswered.saturating_sub(stream.unanswered()),
-                RingOwner::Kernel => 0,
-            };
-            let keeps_run = stream.received_messages() == responses.into();
-            connection.has_response |= keeps_run && responses != 0;
-            *rx.notes() = Notes {
-                // Only a Ferrule has the extensions.
-                spares_ack: stream.has_extensions()
-                    && pause.is_none()
-                    && stream.is_between_messages(),
-                keeps_run,
-                has_answer: stream.wants_to_send(),
-            };
-            Ok(pause)
-        });
+                let unanswered = connection.stream.unanswered();
+                if connection.backlog.is_some() {
+                    self.replay(connection, queues, memory)?;
+                }
+                while pause.is_none() && rx.remaining() > 0 {
+                    let (mut bytes, behind) = rx.look();
+                    let (offered, backlog) = (bytes.len(), connection.backlog.as_deref_mut());
+                    let stream = &mut connection.stream;
+                    pause = stream.receive(queues, memory, &mut bytes, &behind, backlog)?;
+                    let taken = offered - bytes.len();
+                    rx.take(taken);
+                    // The payload is in memory that a CPU cannot read.
+                    if offered == 0 {
+                        break;
+                    }
+                }
+                let is_stalled = pause == Some(Pause::NotReady);
+                if is_stalled || connection.backlog.is_some() {
+                    self.hold(connection, is_stalled.then_some(tid));
+                }
+                if connection.stream.is_acknowledged() {
+                    self.received_by_hand(connection);
+                }
+                let stream = &connection.stream;
+                // Whether a process has waited for a response shows at its next post.
+                let responses = match self.sends.owner() {
+                    RingOwner::Process => unanswered.saturating_sub(stream.unanswered()),
+                    RingOwner::Kernel => 0,
+                };
+                let keeps_run = stream.received_messages() == responses.into();
+                connection.has_response |= keeps_run && responses != 0;
+                *rx.notes() = Notes {
+                    // Only a Ferrule has the extensions.
+                    spares_ack: stream.has_extensions()
+                        && pause.is_none()
+                        && stream.is_between_messages(),
+                    keeps_run,
+                    has_answer: stream.wants_to_send(),
+                };
+                Ok(pause)
+            },
+        );
         pause.flatten()
     }
 }

@@ -44,7 +44,8 @@ use ferrule::Tid;
 use kernel::page::PAGE_SIZE;
 use rdma_support::{
     memcg::AllocMode,
-    prelude::*, //
+    prelude::*,
+    sync::disable_bh, //
 };
 
 /// The least and the most bytes by which a backlog grows at a time.
@@ -213,7 +214,7 @@ impl Qp {
             .llp()
             .filter(|it| it.tid().is_some_and(|it| it.id() == tid));
         let failed = |terminate| llp.clone().map_or((), |it| it.stream_failed(terminate));
-        let actions = self.step(tid, failed, |connection, queues, memory| {
+        let actions = self.step(tid, &disable_bh(), failed, |connection, queues, memory| {
             self.replay(connection, queues, memory)?;
             Ok(self.next_actions(connection))
         });

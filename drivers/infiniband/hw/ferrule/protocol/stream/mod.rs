@@ -497,7 +497,7 @@ impl<S: Storage> Stream<S> {
     /// Whether a Read or an atomic of ours is unanswered.
     #[inline]
     pub(crate) fn awaits_response(&self) -> bool {
-        self.ledger.reads > 0
+        self.unanswered() > 0
     }
 
     /// How many Reads and atomics of ours are unanswered.

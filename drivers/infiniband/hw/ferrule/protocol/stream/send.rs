@@ -409,7 +409,7 @@ impl<S: Storage> Sender<S> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn carry_out<M: Memory>(
         &mut self,
         request: &SendRequest,

@@ -16,7 +16,8 @@ use kernel::{
 };
 use rdma_support::{
     net::TcpMetrics,
-    read_once, //
+    read_once,
+    sync::BhDisabled, //
 };
 
 /// Reads a field of the `sock` or the `tcp_sock` of a [`Tcp`], or calls a helper that only reads.
@@ -131,6 +132,13 @@ impl Tcp {
     #[inline]
     pub(super) unsafe fn new(sk: NonNull<bindings::sock>, cpu: Cpu) -> Self {
         Self { sk, cpu }
+    }
+
+    /// Lends it together with the proof that softirqs are off.
+    #[inline]
+    pub(crate) fn with_context(&mut self) -> (&mut Self, &BhDisabled) {
+        // SAFETY: Its `Cpu` keeps them off, and cannot be dropped during the borrow.
+        (self, unsafe { BhDisabled::assume() })
     }
 
     #[inline]

@@ -3,10 +3,7 @@
 //! Payload, lent straight from the skbs in a socket's receive queue.
 
 use super::{
-    runs::{
-        Position,
-        Runs, //
-    },
+    runs::Position,
     Tcp, //
 };
 use crate::abstractions::bindings;
@@ -16,6 +13,7 @@ use core::{
     slice, //
 };
 use kernel::prelude::*;
+use rdma_support::sync::BhDisabled;
 
 /// The most that is offered at once, as TCP can merge skbs to many times this size. It covers a
 /// record of 64 KiB with its framing.
@@ -37,11 +35,11 @@ pub struct Notes {
 ///
 /// # Invariants
 ///
-/// For `'a`, `sk` is locked and has the root of `runs` in its receive queue, which has `length`
-/// bytes at `offset`. `run` is the mapped part that follows the `taken` bytes.
-/// `taken + run.len() <= length`.
+/// For `'a`, softirqs are off, and `sk` is locked and has the root of `position` in its receive
+/// queue, which has `length` bytes at `offset`. `run` is a contiguous part that follows the `taken`
+/// bytes. `taken + run.len() <= length`.
 pub struct RxData<'a> {
-    runs: Runs,
+    position: Position,
     run: *const [u8],
     taken: usize,
     length: usize,
@@ -53,7 +51,14 @@ pub struct RxData<'a> {
     _skb: PhantomData<&'a bindings::sk_buff>,
 }
 
-impl RxData<'_> {
+impl<'a> RxData<'a> {
+    /// Returns the proof that softirqs are off.
+    #[inline]
+    pub fn context(&self) -> &'a BhDisabled {
+        // SAFETY: By the type invariant they are off for `'a`.
+        unsafe { BhDisabled::assume() }
+    }
+
     /// Returns how many bytes are left to take. It drops to zero at bytes that cannot be read.
     #[inline]
     pub fn remaining(&self) -> usize {
@@ -70,7 +75,7 @@ impl RxData<'_> {
         let start = self.run.cast::<u8>();
         self.run = ptr::slice_from_raw_parts(start.wrapping_add(count), self.run.len() - count);
         self.taken += count;
-        // SAFETY: `peek` has mapped these bytes, and only a call with `&mut self` unmaps them.
+        // SAFETY: By the type invariant these are bytes of the skb, which stays queued.
         unsafe { slice::from_raw_parts(start, count) }
     }
 
@@ -81,10 +86,10 @@ impl RxData<'_> {
         // INVARIANT: The borrow keeps our own invariant, and `run` is part of the root.
         let behind = Behind {
             sk: self.sk,
-            position: self.runs.position(),
+            position: &self.position,
             offset: (self.offset + self.taken + run.len()) as u32,
         };
-        // SAFETY: `peek` has mapped these bytes, and only a call with `&mut self` unmaps them.
+        // SAFETY: By the type invariant these are bytes of the skb, which stays queued.
         (unsafe { &*run }, behind)
     }
 
@@ -104,22 +109,22 @@ impl RxData<'_> {
     #[inline]
     fn peek(&mut self) -> &[u8] {
         if self.run.is_empty() {
-            self.map_next_run();
+            self.find_next_run();
         }
         if self.run.is_empty() {
             return &[];
         }
-        // SAFETY: `map_next_run` has mapped `run`, and only a call with `&mut self` unmaps it.
+        // SAFETY: By the type invariant these are bytes of the skb, which stays queued.
         unsafe { &*self.run }
     }
 
     #[inline]
-    fn map_next_run(&mut self) {
+    fn find_next_run(&mut self) {
         if self.remaining() == 0 {
             return;
         }
-        // SAFETY: `taken` only grows.
-        let run = unsafe { self.runs.map((self.offset + self.taken) as u32) };
+        // SAFETY: By the type invariant the skb is in the queue of the locked socket.
+        let run = unsafe { self.position.run_at((self.offset + self.taken) as u32) };
         if run.is_empty() {
             // So that a loop over what remains comes to an end.
             (self.length, self.is_unreadable) = (self.taken, true);
@@ -159,15 +164,15 @@ impl Behind<'_> {
         while len > 0 && !position.root().is_null() {
             let skb = position.root();
             // SAFETY: `skb` is in the queue of the locked socket, where nothing changes it.
-            let (mut runs, end) = unsafe { (Runs::new(position), (*skb).len) };
+            let end = unsafe { (*skb).len };
             while len > 0 && offset < end {
-                // SAFETY: `offset` only grows.
-                let run = unsafe { runs.map(offset) };
+                // SAFETY: `skb` is in the queue of the locked socket, where nothing changes it.
+                let run = unsafe { position.run_at(offset) };
                 let count = run.len().min(len);
                 if count == 0 {
                     return false;
                 }
-                // SAFETY: The call has mapped these bytes, until the next call.
+                // SAFETY: These are bytes of `skb`.
                 visit(unsafe { slice::from_raw_parts(run.cast(), count) });
                 (len, offset) = (len - count, offset + count as u32);
             }
@@ -269,10 +274,10 @@ unsafe extern "C" fn actor<F: FnMut(&mut RxData<'_>), A: FnOnce(&mut Tcp)>(
         (reader.outcome, reader.awaited) = (Taken::OverBudget, 0);
         return 0;
     }
-    // INVARIANT: The skb has `length` bytes at `offset`, and nothing is taken.
+    // INVARIANT: The reader's `Tcp` keeps softirqs off and the socket locked. The skb is in its
+    // queue with `length` bytes at `offset`, and nothing is taken.
     let mut data = RxData {
-        // SAFETY: During this call the skb is in the queue of the locked socket.
-        runs: unsafe { Runs::new(Position::start_of(skb)) },
+        position: Position::start_of(skb),
         run: &[],
         taken: 0,
         length: length.min(MAX_OFFER),
@@ -293,9 +298,8 @@ unsafe extern "C" fn actor<F: FnMut(&mut RxData<'_>), A: FnOnce(&mut Tcp)>(
         _ => Taken::Stalled,
     };
     let taken = data.taken;
-    // `tcp_read_sock()` looks its buffer up again after this call, so we may send now.
-    drop(data);
     reader.unread = reader.unread.saturating_sub(taken);
+    // `tcp_read_sock()` looks its buffer up again after this call, so we may send now.
     if let Some(answer) = reader.answer.take_if(|_| reader.unread == 0) {
         answer(reader.tcp);
         // This saves `tcp_read_sock()` a look for more.

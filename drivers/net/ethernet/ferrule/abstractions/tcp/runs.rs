@@ -5,7 +5,7 @@
 //! An skb has bytes of its own, in its head and its page fragments. They are followed by those of
 //! the skbs in its `frag_list`, which may have lists themselves: reassembly makes such a tree of a
 //! packet that was fragmented both inside and outside a tunnel. `skb_seq_read()` skips the inner
-//! lists, so it is only ever asked for one skb's own bytes.
+//! lists, so it is of no use here.
 
 use crate::abstractions::bindings;
 use core::{
@@ -54,7 +54,7 @@ impl Position {
         self.root
     }
 
-    /// Moves on to the skb that has `offset` among its own bytes, and returns where those end.
+    /// Moves on to the skb that has `offset` among its own bytes, and returns the offset in those.
     ///
     /// # Safety
     ///
@@ -74,7 +74,7 @@ impl Position {
                     false => unsafe { bindings::skb_pagelen(skb) },
                 };
                 if within < own {
-                    return start.checked_add(own);
+                    return Some(within);
                 }
                 // INVARIANT: The first of its list follows an skb's own bytes.
                 (self.parent, self.current.skb) = (self.current, list);
@@ -99,83 +99,24 @@ impl Position {
             };
         }
     }
-}
 
-/// Maps one run at a time. Those that exist together must be dropped in reverse order.
-///
-/// # Invariants
-///
-/// The tree of `position` is valid and does not change. `state` is zeroed and `end` is zero, or it
-/// is prepared for the bytes from `from` to `end` of the root, which are the current skb's own.
-pub(super) struct Runs {
-    position: Position,
-    state: bindings::skb_seq_state,
-    from: u32,
-    end: u32,
-}
-
-impl Runs {
-    /// # Safety
+    /// Returns the contiguous bytes that start at `offset` in the root. They last as the tree does.
     ///
-    /// The tree must be valid and unchanged, from `Position::start_of` until the result is dropped.
-    #[inline]
-    pub(super) unsafe fn new(position: Position) -> Self {
-        // INVARIANT: The caller guarantees the tree.
-        Self {
-            position,
-            state: Default::default(),
-            from: 0,
-            end: 0,
-        }
-    }
-
-    #[inline]
-    pub(super) fn position(&self) -> &Position {
-        &self.position
-    }
-
-    /// Maps the bytes that start at `offset` in the root, until the next call or the drop.
-    ///
-    /// The result is empty past the end, and in a device's memory, which no CPU can read.
+    /// The result is empty past the end, before the skb of the last call, and in a device's memory,
+    /// which no CPU can read.
     ///
     /// # Safety
     ///
-    /// `offset` must not be less than that of the last call.
+    /// The tree must be valid, and must not have changed since `start_of`.
     #[inline]
-    pub(super) unsafe fn map(&mut self, offset: u32) -> *const [u8] {
-        if offset >= self.end {
-            // SAFETY: The type invariant guarantees the tree.
-            let Some(end) = (unsafe { self.position.seek(offset) }) else {
-                return &[];
-            };
-            self.unmap();
-            let Member { skb, start } = self.position.current;
-            // SAFETY: `seek` has found that these are bytes of `skb` itself.
-            unsafe {
-                bindings::skb_prepare_seq_read(skb, offset - start, end - start, &mut self.state)
-            };
-            // INVARIANT: It was just prepared for this range.
-            (self.from, self.end) = (offset, end);
-        }
+    pub(super) unsafe fn run_at(&mut self, offset: u32) -> *const [u8] {
         let mut start = ptr::null();
-        // SAFETY: By the type invariant the state is prepared, and the caller only moves forward.
-        let len =
-            unsafe { bindings::skb_seq_read_run(offset - self.from, &mut start, &mut self.state) };
+        // SAFETY: The caller guarantees the tree, and `seek` leaves `current` at an skb of it.
+        let len = unsafe {
+            self.seek(offset).map_or(0, |at| {
+                bindings::skb_run_at(self.current.skb, at, &mut start)
+            })
+        };
         ptr::slice_from_raw_parts(start, len as usize)
-    }
-
-    #[inline]
-    fn unmap(&mut self) {
-        if !self.state.frag_data.is_null() {
-            // SAFETY: The state has a fragment mapped. Both callers then replace or drop the state.
-            unsafe { bindings::skb_abort_seq_read(&mut self.state) };
-        }
-    }
-}
-
-impl Drop for Runs {
-    #[inline]
-    fn drop(&mut self) {
-        self.unmap();
     }
 }

@@ -1,11 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! [`Runs`] on skbs of each shape that TCP can queue.
+//! [`Position::run_at`] on skbs of each shape that TCP can queue.
 
-use super::runs::{
-    Position,
-    Runs, //
-};
+use super::runs::Position;
 use crate::abstractions::bindings;
 use core::slice;
 use kernel::page::PAGE_SIZE;
@@ -88,15 +85,14 @@ fn build(
 
 /// Reads from `offset` on, at most `step` bytes of each run. Returns where the right bytes end.
 fn read(skb: &SkBuff, mut offset: u32, step: usize) -> u32 {
-    // SAFETY: The skb is borrowed, and nobody changes it.
-    let mut runs = unsafe { Runs::new(Position::start_of(skb.as_raw())) };
+    let mut position = Position::start_of(skb.as_raw());
     loop {
-        // SAFETY: `offset` only grows.
-        let run = unsafe { runs.map(offset) };
+        // SAFETY: The skb is borrowed, and nobody changes it.
+        let run = unsafe { position.run_at(offset) };
         if run.is_empty() {
             return offset;
         }
-        // SAFETY: The run is mapped until the next call.
+        // SAFETY: The run is part of the skb.
         for byte in unsafe { &*run }.iter().take(step) {
             if *byte != byte_at(offset as usize) {
                 return offset;

@@ -98,6 +98,7 @@ enum Pause {
 pub struct TxData<'a> {
     connection: &'a Arc<Connection>,
     tcp: &'a mut Tcp,
+    context: &'a BhDisabled,
     outbox: &'a mut Outbox,
     mss: usize,
     /// The length of TCP's unsent packet that the staged bytes will join.
@@ -113,7 +114,13 @@ pub struct TxData<'a> {
     may_wait: bool,
 }
 
-impl TxData<'_> {
+impl<'a> TxData<'a> {
+    /// Returns the proof that softirqs are off.
+    #[inline]
+    pub fn context(&self) -> &'a BhDisabled {
+        self.context
+    }
+
     /// Returns the payload of a full segment. It follows the path's MTU.
     #[inline]
     pub fn mss(&self) -> usize {
@@ -213,7 +220,7 @@ impl Connection {
         outbox: &mut Outbox,
         fill: impl FnOnce(&mut TxData<'_>) -> R,
     ) -> R {
-        let before = outbox.staging.bytes();
+        let (before, (tcp, context)) = (outbox.staging.bytes(), tcp.with_context());
         let mut batch = TxData {
             connection: self,
             mss: tcp.mss().max(1),
@@ -225,6 +232,7 @@ impl Connection {
             is_post: false,
             may_wait: false,
             tcp,
+            context,
             outbox,
         };
         let result = fill(&mut batch);
@@ -400,7 +408,7 @@ impl Connection {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn offer_room_to(
         self: &Arc<Self>,
         (tid, endpoint): (&Tid, &dyn Endpoint),

@@ -390,6 +390,7 @@ impl Tid {
     }
 
     /// Returns the number that the trace and debugfs show.
+    #[inline]
     pub fn id(&self) -> u32 {
         self.0.id
     }

@@ -367,7 +367,9 @@ impl<C: Claimant> EarlyDemux<C> {
         };
         let connection = claims.tuples.get(&scoped_key(tuple, scope), rcu)?;
         let path = connection.path();
-        let mut skb = path.demux(packet, rcu)?.run_hooks::<LastInput<C>>(rcu)?;
+        let mut skb = path
+            .demux(packet, rcu)?
+            .run_hooks::<FirstInput<C>, LastInput<C>>(rcu)?;
         let is_admitted = if input::has_owner(&skb) {
             input::is_admitted(&mut skb, None)
         } else if matches!(arrival(&skb), Some(Arrival::Segment(it)) if it.tuple == *tuple) {

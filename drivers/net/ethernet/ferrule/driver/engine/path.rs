@@ -276,7 +276,7 @@ impl HostPath {
         packet: Intercepted<'a>,
         rcu: &'a rcu::Guard,
     ) -> Option<Demuxed<'a>> {
-        let state = self.state.lock();
+        let state = packet.context().lock(&self.state);
         state
             .input
             .as_ref()?

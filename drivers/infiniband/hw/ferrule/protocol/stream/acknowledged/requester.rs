@@ -116,7 +116,7 @@ impl Requester {
     }
 
     /// Takes the oldest request off the send queue, unless its completion queue is full.
-    #[inline]
+    #[inline(always)]
     fn retire(&mut self, queues: &mut impl Queues, status: Status) -> Result<bool, Overflow> {
         let taken = match self.oldest.take() {
             Some(known) => queues.skip_send().then_some(known),

@@ -13,11 +13,8 @@ use kernel::{
     bindings,
     prelude::*,
     sync::lock::{
-        spinlock::{
-            SpinLock,
-            SpinLockGuard, //
-        },
         Backend,
+        Guard,
         Lock, //
     },
     time::{
@@ -45,11 +42,11 @@ macro_rules! new_spinlock_bh {
 /// A spinlock that tasks share with softirqs. Not for use with interrupts off.
 pub type SpinLockBh<T> = Lock<T, SpinLockBhBackend>;
 
-/// The backend of a [`SpinLockBh`].
-pub struct SpinLockBhBackend;
+/// The backend of a [`SpinLockBh`]. With `IS_NESTED` it leaves softirqs as they are.
+pub struct SpinLockBhBackend<const IS_NESTED: bool = false>;
 
 // SAFETY: `spinlock_t` gives mutual exclusion, and the default `relock` calls `lock`.
-unsafe impl Backend for SpinLockBhBackend {
+unsafe impl<const IS_NESTED: bool> Backend for SpinLockBhBackend<IS_NESTED> {
     type State = bindings::spinlock_t;
     type GuardState = ();
 
@@ -62,19 +59,35 @@ unsafe impl Backend for SpinLockBhBackend {
     #[inline]
     unsafe fn lock(ptr: *mut Self::State) {
         // SAFETY: The caller promises that the lock is initialised.
-        unsafe { helpers::spin_lock_bh(ptr.cast()) }
+        unsafe {
+            match IS_NESTED {
+                true => bindings::spin_lock(ptr),
+                false => helpers::spin_lock_bh(ptr.cast()),
+            }
+        }
     }
 
     #[inline]
     unsafe fn try_lock(ptr: *mut Self::State) -> Option<()> {
         // SAFETY: The caller promises that the lock is initialised.
-        (unsafe { helpers::spin_trylock_bh(ptr.cast()) } != 0).then_some(())
+        let taken = unsafe {
+            match IS_NESTED {
+                true => bindings::spin_trylock(ptr),
+                false => helpers::spin_trylock_bh(ptr.cast()),
+            }
+        };
+        (taken != 0).then_some(())
     }
 
     #[inline]
     unsafe fn unlock(ptr: *mut Self::State, _guard_state: &()) {
         // SAFETY: The caller promises that it holds the lock.
-        unsafe { helpers::spin_unlock_bh(ptr.cast()) }
+        unsafe {
+            match IS_NESTED {
+                true => bindings::spin_unlock(ptr),
+                false => helpers::spin_unlock_bh(ptr.cast()),
+            }
+        }
     }
 
     #[inline]
@@ -102,10 +115,10 @@ impl BhDisabled {
 
     /// Takes a lock without the cost of disabling softirqs once more.
     #[inline]
-    pub fn lock<'a, T>(&'a self, lock: &'a SpinLockBh<T>) -> SpinLockGuard<'a, T> {
+    pub fn lock<'a, T>(&'a self, lock: &'a SpinLockBh<T>) -> Guard<'a, T, SpinLockBhBackend<true>> {
         // SAFETY: `Lock` is `repr(C)` and both backends have a `spinlock_t`, so the layouts are the
         // same. They differ only in disabling softirqs, which are off for as long as the guard.
-        unsafe { &*ptr::from_ref(lock).cast::<SpinLock<T>>() }.lock()
+        unsafe { &*ptr::from_ref(lock).cast::<Lock<T, SpinLockBhBackend<true>>>() }.lock()
     }
 }
 

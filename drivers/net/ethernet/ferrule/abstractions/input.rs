@@ -205,6 +205,7 @@ impl<'a> Demuxed<'a> {
         self,
         rcu: &'a rcu::Guard,
     ) -> Option<Packet<'a>> {
+        const { assert!(F::UNLESS_RUN_FOR.is_some() && R::UNLESS_RUN_FOR.is_some()) };
         let Self(packet, state) = self;
         // SAFETY: Netfilter keeps the state's namespace valid during the hook.
         let net = unsafe { Net::from_raw(state.net) };

@@ -171,7 +171,7 @@ pub unsafe fn has_only<A: Hook, B: Hook>(
     matches!(unsafe { entries(list, rcu) }, [a, b] if is_of::<A>(a) && is_of::<B>(b))
 }
 
-/// Returns whether an entry has the function of a [`Registration`] of a `T`, or one that does the same.
+/// Returns whether an entry has the code that calls a hook of type `T`.
 #[inline]
 fn is_of<T: Hook>(entry: &bindings::nf_hook_entry) -> bool {
     let ours = inspect::<T> as unsafe extern "C" fn(_, _, _) -> _;

@@ -437,57 +437,53 @@ impl Qp {
         rx: &mut RxData<'_>,
         failed: impl FnOnce(Option<Terminate>),
     ) -> Option<Pause> {
-        let pause = self.step(
-            tid.id(),
-            rx.context(),
-            failed,
-            |connection, queues, memory| {
-                let mut pause = None;
-                if queues.is_quiesced {
-                    return Ok(None);
+        let context = rx.context();
+        let pause = self.step(tid.id(), context, failed, |connection, queues, memory| {
+            let mut pause = None;
+            if queues.is_quiesced {
+                return Ok(None);
+            }
+            let unanswered = connection.stream.unanswered();
+            if connection.backlog.is_some() {
+                self.replay(connection, queues, memory)?;
+            }
+            while pause.is_none() && rx.remaining() > 0 {
+                let (mut bytes, behind) = rx.look();
+                let (offered, backlog) = (bytes.len(), connection.backlog.as_deref_mut());
+                let stream = &mut connection.stream;
+                pause = stream.receive(queues, memory, &mut bytes, &behind, backlog)?;
+                let taken = offered - bytes.len();
+                rx.take(taken);
+                // The payload is in memory that a CPU cannot read.
+                if offered == 0 {
+                    break;
                 }
-                let unanswered = connection.stream.unanswered();
-                if connection.backlog.is_some() {
-                    self.replay(connection, queues, memory)?;
-                }
-                while pause.is_none() && rx.remaining() > 0 {
-                    let (mut bytes, behind) = rx.look();
-                    let (offered, backlog) = (bytes.len(), connection.backlog.as_deref_mut());
-                    let stream = &mut connection.stream;
-                    pause = stream.receive(queues, memory, &mut bytes, &behind, backlog)?;
-                    let taken = offered - bytes.len();
-                    rx.take(taken);
-                    // The payload is in memory that a CPU cannot read.
-                    if offered == 0 {
-                        break;
-                    }
-                }
-                let is_stalled = pause == Some(Pause::NotReady);
-                if is_stalled || connection.backlog.is_some() {
-                    self.hold(connection, is_stalled.then_some(tid));
-                }
-                if connection.stream.is_acknowledged() {
-                    self.received_by_hand(connection);
-                }
-                let stream = &connection.stream;
-                // Whether a process has waited for a response shows at its next post.
-                let responses = match self.sends.owner() {
-                    RingOwner::Process => unanswered.saturating_sub(stream.unanswered()),
-                    RingOwner::Kernel => 0,
-                };
-                let keeps_run = stream.received_messages() == responses.into();
-                connection.has_response |= keeps_run && responses != 0;
-                *rx.notes() = Notes {
-                    // Only a Ferrule has the extensions.
-                    spares_ack: stream.has_extensions()
-                        && pause.is_none()
-                        && stream.is_between_messages(),
-                    keeps_run,
-                    has_answer: stream.wants_to_send(),
-                };
-                Ok(pause)
-            },
-        );
+            }
+            let is_stalled = pause == Some(Pause::NotReady);
+            if is_stalled || connection.backlog.is_some() {
+                self.hold(connection, is_stalled.then_some(tid));
+            }
+            if connection.stream.is_acknowledged() {
+                self.received_by_hand(connection);
+            }
+            let stream = &connection.stream;
+            // Whether a process has waited for a response shows at its next post.
+            let responses = match self.sends.owner() {
+                RingOwner::Process => unanswered.saturating_sub(stream.unanswered()),
+                RingOwner::Kernel => 0,
+            };
+            let keeps_run = stream.received_messages() == responses.into();
+            connection.has_response |= keeps_run && responses != 0;
+            *rx.notes() = Notes {
+                // Only a Ferrule has the extensions.
+                spares_ack: stream.has_extensions()
+                    && pause.is_none()
+                    && stream.is_between_messages(),
+                keeps_run,
+                has_answer: stream.wants_to_send(),
+            };
+            Ok(pause)
+        });
         pause.flatten()
     }
 }

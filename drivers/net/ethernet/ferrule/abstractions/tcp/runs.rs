@@ -100,7 +100,7 @@ impl Position {
         }
     }
 
-    /// Returns the contiguous bytes that start at `offset` in the root. They last as the tree does.
+    /// Returns the contiguous bytes that start at `offset` in the root.
     ///
     /// The result is empty past the end, before the skb of the last call, and in a device's memory,
     /// which no CPU can read.
